@@ -1,0 +1,5 @@
+defaults:
+  policy: auto
+models:
+  "gpt-*":
+    base_url: https://api.openai.com/v1

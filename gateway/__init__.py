@@ -1,0 +1,1 @@
+"""Winnow: sends a model only the part of a long conversation that it needs."""

@@ -1,0 +1,1 @@
+"""Routes and policies, validated once at start."""

@@ -1,0 +1,85 @@
+"""A route: where a model's requests go, and under which policy."""
+
+import re
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, model_validator
+
+from gateway.config.files import AnyCase, Seconds, Section, Tokens
+from gateway.config.policy import Reference
+
+
+def _base_url(url: str) -> str:
+    parts = urlsplit(url.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("expected a URL such as http://127.0.0.1:8000/v1")
+    if parts.username or parts.query:
+        raise ValueError("a URL cannot carry credentials or a query; use `api_key_env` for a key")
+    return parts.geturl().rstrip("/")
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name):
+        raise ValueError("expected the name of an environment variable, such as OPENAI_API_KEY, not the key itself")
+    return name
+
+
+class Price(Section):
+    """Dollars per million tokens. Without `cache_read` the model has no prompt cache."""
+
+    input: float = Field(ge=0)
+    cache_read: float | None = Field(None, ge=0)
+    cache_write: float | None = Field(None, ge=0)
+
+
+class Route(Section):
+    base_url: Annotated[str, AfterValidator(_base_url)] | None = None
+    provider: Annotated[str, AnyCase] | None = None
+    upstream_model: str | None = None
+    api_key_env: Annotated[str, AfterValidator(_variable)] | None = None
+    policy: Reference = "auto"
+    context_window: Tokens | None = None
+    budget: Tokens | None = None
+    price: Price | None = None
+    cache_ttl: Seconds | None = None
+    timeout: Seconds = 600.0
+    shadow: bool = False
+
+    @model_validator(mode="after")
+    def _glob_is_single(self) -> "Route":
+        if (self.upstream_model or "").count("*") > 1:
+            raise ValueError("`upstream_model` may hold one *, which stands for what the route's own * matched")
+        return self
+
+    def over(self, defaults: "Route") -> "Route":
+        """This route with its gaps filled. One that names its own host inherits no host, and no key meant for one."""
+        own = {key: getattr(self, key) for key in self.model_fields_set}
+        destination = (self.base_url, self.provider)
+        if any(destination) and any(default := (defaults.base_url, defaults.provider)) and destination != default:
+            own = {"base_url": None, "provider": None, "api_key_env": None, **own}
+        return defaults.model_copy(update=own)
+
+
+class Target(Route):
+    """A route as it applies to one model."""
+
+    name: str
+    """What the client asked for."""
+    model: str
+    """What the upstream is asked for."""
+
+
+def matcher(pattern: str) -> re.Pattern[str]:
+    """`*` matches any run of characters. Model names hold brackets and dots, so nothing else is special."""
+    return re.compile("(.*)".join(map(re.escape, pattern.split("*"))), re.DOTALL)
+
+
+def resolve(routes: dict[str, Route], name: str) -> Target | None:
+    """An exact name comes before the first matching glob."""
+    for pattern in [name] if name in routes else routes:
+        if found := matcher(pattern).fullmatch(name):
+            route = routes[pattern]
+            model = (route.upstream_model or name).replace("*", found[1] if found.groups() else name)
+            return Target.model_construct(**dict(route), name=name, model=model)
+    return None

@@ -1,0 +1,87 @@
+"""config.yaml as a whole."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from pathlib import Path
+
+import platformdirs
+from pydantic import ConfigDict
+
+from gateway.config.audit import AuditSettings
+from gateway.config.files import SHIPPED, Section, read, suggest
+from gateway.config.policy import Policy, Reference, built_in, load_policy
+from gateway.config.routes import Route, Target, resolve
+from gateway.config.store import StoreSettings
+from gateway.errors import ConfigError, InvalidRequest, UnknownModel
+
+
+class _File(Section):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    defaults: Route = Route()
+    models: dict[str, Route]
+    policies: tuple[Reference, ...] = ()
+    store: StoreSettings = StoreSettings()
+    audit: AuditSettings = AuditSettings()
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    routes: dict[str, Route]
+    policies: dict[str, Policy]
+    """By name: the built-in ones, and those that the file refers to."""
+    in_use: frozenset[str]
+    """The policies that the file refers to. Their components are loaded at start."""
+    store: StoreSettings
+    audit: AuditSettings
+    _resolve: Callable[[str], Target | None] = field(repr=False)
+
+    def target(self, model: str) -> Target:
+        if target := self._resolve(model):
+            return target
+        raise UnknownModel(
+            f"Winnow has no route for the model {model!r}. Add it under `models:` in {self.path.name}, with a "
+            f"`base_url` or a `provider`. It has routes for {', '.join(self.routes)}.",
+            "model",
+        )
+
+    def policy(self, name: str) -> Policy:
+        """By name alone: a client can never make the gateway read a file."""
+        if policy := self.policies.get(name.strip().lower()):
+            return policy
+        raise InvalidRequest(f"Unknown policy {name[:80]!r}; {suggest(name[:80], self.policies)}", "x-winnow-policy")
+
+
+def home() -> Path:
+    """Where caches and the audit log live."""
+    return Path(os.environ.get("WINNOW_HOME") or platformdirs.user_data_dir("winnow")).expanduser()
+
+
+def load_config(path: Path | None = None) -> Config:
+    """From `path`, else $WINNOW_CONFIG, else ./config.yaml, else the shipped file."""
+    local = Path("config.yaml")
+    path = path or Path(os.environ.get("WINNOW_CONFIG") or (local if local.is_file() else SHIPPED / local))
+    file = read(path, _File)
+    policies = {name: load_policy(name, path.parent) for name in built_in()}
+
+    def admit(reference: str, key: str) -> str:
+        try:
+            policy = load_policy(reference, path.parent)
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {key}: {error}") from None
+        if policies.setdefault(policy.name, policy) != policy:
+            raise ConfigError(f"{path}: {key}: another policy is already called '{policy.name}'; rename the file")
+        return policy.name
+
+    routes = {}
+    for name, own in file.models.items():
+        route = own.over(file.defaults)
+        if not (route.base_url or route.provider):
+            raise ConfigError(f"{path}: models.{name}: say where it goes, with `base_url` or `provider`")
+        key = f"models.{name}.policy" if "policy" in own.model_fields_set else "defaults.policy"
+        routes[name] = route.model_copy(update={"policy": admit(route.policy, key)})
+    in_use = frozenset([*(r.policy for r in routes.values()), *(admit(name, "policies") for name in file.policies)])
+    return Config(path, routes, policies, in_use, file.store, file.audit, lru_cache(1024)(partial(resolve, routes)))

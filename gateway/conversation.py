@@ -1,0 +1,224 @@
+"""The vocabulary: messages as any API has them, and the plan of what to forward."""
+
+import hashlib
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+Role = Literal["system", "user", "assistant", "tool"]
+Span = tuple[int, int]
+Turn = range
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# A turn opens at a user message. In an agent's run each further tool round is a turn of its own.
+_TURN = re.compile("u|(?<=t)c")
+
+
+def clean(text: str) -> str:
+    """Lone surrogates are valid in JSON, and fatal to tokenizers."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def digest(*parts: bytes) -> bytes:
+    return hashlib.sha256(b"\xff".join(parts)).digest()[:16]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Attachment:
+    """An image, a file or audio. It has an estimated size, and is never read as text."""
+
+    kind: Literal["image", "audio", "file"]
+    tokens: int
+    key: bytes
+    name: str = ""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Message:
+    role: Role
+    content: str
+    calls: tuple[Call, ...]
+    attachments: tuple[Attachment, ...]
+    name: str
+    unseen: str
+    """Text that takes room in the prompt but is not the message's own, such as reasoning."""
+    text: str
+    """The content and the calls: what relevance is judged on."""
+    letter: str
+    """The role's initial, or `c` for an assistant message that calls tools."""
+    key: bytes
+    """A digest of what the message says, whatever its API, ids and cache marks."""
+    source: bytes
+    """The message as it came. Only its own wire format reads this."""
+
+    @classmethod
+    def of(
+        cls,
+        role: Role,
+        content: str,
+        *,
+        calls: Iterable[Call] = (),
+        attachments: Iterable[Attachment] = (),
+        name: str = "",
+        unseen: str = "",
+        source: bytes = b"",
+    ) -> "Message":
+        content, name, unseen, attachments = clean(content), clean(name), clean(unseen), tuple(attachments)
+        calls = tuple(Call(clean(call.name), clean(call.arguments)) for call in calls)
+        text = "\n".join([content, *(f"{call.name} {call.arguments}" for call in calls)])
+        letter = "c" if calls else role[0]
+        key = digest(letter.encode(), name.encode(), text.encode(), unseen.encode(), *(a.key for a in attachments))
+        return cls(role, content, calls, attachments, name, unseen, text, letter, key, source)
+
+
+@dataclass(frozen=True, eq=False)
+class Conversation:
+    messages: Sequence[Message]
+    tokens: Sequence[int]
+    """Of each message, with its framing and attachments."""
+    overhead: int = 0
+    """Tokens of the request that belong to no message: tool and response schemas, and the opening of the reply."""
+
+    def __len__(self) -> int:
+        return len(self.messages)
+
+    @cached_property
+    def shape(self) -> str:
+        """A letter for each message: system, user, assistant, call or tool result."""
+        return "".join([message.letter for message in self.messages])
+
+    @cached_property
+    def keys(self) -> list[bytes]:
+        return [message.key for message in self.messages]
+
+    @cached_property
+    def total(self) -> int:
+        return self.overhead + sum(self.tokens)
+
+    @cached_property
+    def head(self) -> int:
+        """How many system messages it opens with."""
+        return len(self.shape) - len(self.shape.lstrip("s"))
+
+    @cached_property
+    def question(self) -> int:
+        """The index of the newest user message, or -1."""
+        return self.shape.rfind("u")
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """Where each turn starts."""
+        later = [found.start() for found in _TURN.finditer(self.shape, self.head + 1)]
+        return [self.head, *later] if self.head < len(self) else []
+
+    @cached_property
+    def turns(self) -> list[Turn]:
+        return list(map(range, self.starts, [*self.starts[1:], len(self)]))
+
+    def turn_of(self, index: int) -> Turn:
+        return self.turns[max(0, bisect_right(self.starts, index) - 1)]
+
+    def block(self, index: int) -> range:
+        """A call with all its results, or a message alone. Pairing is by position, since clients reuse ids."""
+        shape, start, stop = self.shape, index, index + 1
+        if shape[index] in "us":
+            return range(start, stop)
+        while shape[start] in "ts" and start > self.head:
+            start -= 1
+        while stop < len(shape) and shape[stop] in "ts":
+            stop += 1
+        return range(start, stop)
+
+    def indexes(self, letters: str) -> list[int]:
+        return [found.start() for found in re.finditer(f"[{letters}]", self.shape)]
+
+    def size(self, indexes: Iterable[int]) -> int:
+        return sum(map(self.tokens.__getitem__, indexes))
+
+
+@dataclass(frozen=True, slots=True)
+class Excerpt:
+    """The passages of one message's content that stand for the whole of it."""
+
+    index: int
+    spans: tuple[Span, ...]
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Digest:
+    """ACM's two older tiers: the entities of the oldest messages, and a summary of those after them."""
+
+    entities: str
+    summary: str
+    listed: Span
+    summarised: Span
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """Material from dropped messages, merged into the kept user message `host`."""
+
+    host: int
+    tokens: int
+    digest: Digest | None = None
+    quoted: tuple[int, ...] = ()
+    excerpts: tuple[Excerpt, ...] = ()
+    """For those of `quoted` that are not quoted whole."""
+    after: bool = False
+    """As a further part after the host's own text, which then stays in the provider's cache."""
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What is forwarded, and why. Rendering, the audit record and `explain` all read this one value."""
+
+    kept: tuple[int, ...]
+    tokens: int
+    reason: str
+    notes: tuple[Note, ...] = ()
+    excerpts: tuple[Excerpt, ...] = ()
+    """For those of `kept` that cannot be forwarded whole."""
+    why: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """Indexes of messages, under the reason each was kept or quoted for."""
+    scores: Sequence[float] = ()
+    """Relevance to the question, for each message."""
+
+    @classmethod
+    def whole(cls, conversation: Conversation, reason: str) -> "Plan":
+        return cls(tuple(range(len(conversation))), conversation.total, reason)
+
+    def changes(self, conversation: Conversation) -> bool:
+        return len(self.kept) < len(conversation) or bool(self.notes or self.excerpts)
+
+
+@dataclass(frozen=True, slots=True)
+class Edit:
+    """How a kept message is to differ from the client's."""
+
+    before: str = ""
+    """Goes ahead of the message's own text."""
+    after: str = ""
+    """Follows the message's content as a text part of its own."""
+    content: str | None = None
+    """Replaces the message's content, attachments included."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rewrite:
+    """A plan spelled out, for a wire format to write."""
+
+    kept: Sequence[int]
+    edits: Mapping[int, Edit]
+    breakpoints: Sequence[int] = ()
+    """Kept messages that end a prefix worth caching, where the provider caches only on request."""

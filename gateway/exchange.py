@@ -1,0 +1,49 @@
+"""One client's request, and the means to answer it."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from starlette.types import Send
+
+from gateway.audit.facts import Facts
+from gateway.upstream.base import Headers
+
+
+@dataclass(slots=True)
+class Exchange:
+    headers: Mapping[str, str]
+    """By lower-case name, without any gateway key."""
+    query: str
+    body: bytes
+    send: Send
+    facts: Facts
+    began: float = field(default_factory=time.perf_counter)
+    answering: bool = False
+
+    def elapsed_ms(self) -> float:
+        return round((time.perf_counter() - self.began) * 1000, 2)
+
+    async def start(self, status: int, headers: Headers) -> None:
+        self.answering = True
+        await self.send({"type": "http.response.start", "status": status, "headers": [*headers, *self._own_headers()]})
+
+    async def write(self, body: bytes, more: bool = True) -> None:
+        await self.send({"type": "http.response.body", "body": body, "more_body": more})
+
+    async def answer(self, status: int, headers: Headers, body: bytes) -> None:
+        self.facts.status = status
+        await self.start(status, [*headers, (b"content-length", b"%d" % len(body))])
+        await self.write(body, more=False)
+
+    def _own_headers(self) -> Headers:
+        facts = self.facts
+        values: dict[str, object] = {"request-id": facts.request_id, "policy": facts.policy, "fallback": facts.fallback}
+        if facts.conversation and facts.plan:
+            total = facts.conversation.total
+            sent = total if facts.shadow else facts.plan.tokens
+            values |= {"tokens-in": total, "tokens-out": sent, "tokens-saved": total - sent}
+        values["overhead-ms"] = facts.overhead_ms
+        return [
+            (f"x-winnow-{name}".encode(), str(value).encode()) for name, value in values.items() if value is not None
+        ]

@@ -1,0 +1,126 @@
+"""From a parsed request to what is forwarded: the part of the path that the server, `prune` and `replay` share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gateway.config.policy import Policy
+from gateway.conversation import Conversation, Plan, Rewrite, digest
+from gateway.model import Bill, Model, Usage
+from gateway.pruning.account import Account, Lineage
+from gateway.pruning.acm import acm
+from gateway.pruning.cost import Ledger
+from gateway.pruning.dycp import dycp
+from gateway.pruning.framing import rewrite
+from gateway.pruning.job import UNLIMITED, Job
+from gateway.pruning.recent import off, recent
+from gateway.store.base import Store
+from gateway.store.memory import Memo
+from gateway.store.records import Records
+from gateway.text import tokens
+from gateway.text.analysis import Analyser
+from gateway.text.components import ComponentLoader
+from gateway.text.features import Features
+from gateway.text.interfaces import RemoteModels
+from gateway.wire.base import Request
+
+ALGORITHMS: dict[str, Callable[[Job], Plan]] = {"auto": dycp, "dycp": dycp, "acm": acm, "recent": recent, "off": off}
+# A body under this many bytes is seldom pruned, so its messages are counted but not yet embedded.
+SHORT_BODY = 16_000
+ACCOUNT_TTL = 86_400
+# A client checks a budget with a count of its own, which may differ a little from ours.
+BUDGET_MARGIN = 0.99
+
+
+@dataclass(frozen=True)
+class Order:
+    """A request, and the terms on which it is pruned."""
+
+    request: Request
+    policy: Policy
+    model: Model
+    budget: int | None = None
+    """The least of the header's and the route's."""
+    scope: bytes = b""
+    """Stands for the client and the route. Nothing stored is shared between scopes."""
+    time: float = 0.0
+
+
+@dataclass(frozen=True)
+class Pruned:
+    order: Order
+    conversation: Conversation
+    plan: Plan
+    rewrite: Rewrite | None
+    """None where the messages go as they came."""
+    ledger: Ledger
+    lineage: Lineage | None
+
+
+class Pruner:
+    """Its methods block, and may be called from many threads."""
+
+    def __init__(self, store: Store, folder: Path, remote: RemoteModels | None = None) -> None:
+        """`folder` holds the lexicon."""
+        self._analyser = Analyser(store, folder)
+        self._components = ComponentLoader(self._analyser, store, remote)
+        self._accounts = Records(store, "plan1", Account, ACCOUNT_TTL)
+        self._schemas: Memo[bytes, int] = Memo(2**22, lambda size: size * 4)
+
+    def load(self, policy: Policy) -> None:
+        """Loads the policy's models, once. Raises ConfigError with the fix if one is missing."""
+        self._components.load(policy)
+
+    def warm(self) -> None:
+        """Loads what the light components need, which otherwise the first long request would wait for."""
+        self._analyser.describe([""])
+
+    def prune(self, order: Order) -> Pruned:
+        """Raises ContextOverflow if what must be kept cannot fit."""
+        request, policy, model = order.request, order.policy, order.model
+        conversation = self._measure(request, policy.algorithm in ("auto", "dycp", "acm"))
+        lineage, ledger = None, Ledger(conversation, model, ttl=request.cache_ttl, client_marks=request.marks_cache)
+        if model.cache and conversation.total >= model.cache.minimum / 2 and len(conversation) > conversation.head:
+            lineage = Lineage(conversation, digest(order.scope, policy.fingerprint), request.schemas)
+            if precedent := lineage.find(self._accounts.get):
+                ledger = replace(ledger, precedent=precedent, age=order.time - precedent.account.time)
+        if request.history_upstream:
+            return Pruned(order, conversation, Plan.whole(conversation, "history is upstream"), None, ledger, None)
+        plan = ALGORITHMS[policy.algorithm](self._job(order, conversation, ledger))
+        marks = [] if policy.algorithm == "off" else ledger.breakpoints(plan, steady=policy.algorithm == "auto")
+        changes = rewrite(conversation, plan, marks) if marks or plan.changes(conversation) else None
+        return Pruned(order, conversation, plan, changes, ledger, lineage)
+
+    def fall_back(self, order: Order) -> Pruned:
+        """For when `prune` fails: whole if that fits, else the newest turns. It needs no store and no model."""
+        order = replace(order, policy=Policy(algorithm="recent", pin=order.policy.pin))
+        conversation = self._measure(order.request, searched=False)
+        ledger = Ledger(conversation, order.model, client_marks=order.request.marks_cache)
+        plan = (off if order.request.history_upstream else recent)(self._job(order, conversation, ledger))
+        changes = rewrite(conversation, plan) if plan.changes(conversation) else None
+        return Pruned(order, conversation, plan, changes, ledger, None)
+
+    def settle(self, pruned: Pruned, usage: Usage | None) -> Bill:
+        """Once the upstream has accepted the request. Without `usage` the bill is an estimate."""
+        bill, balance = pruned.ledger.settle(pruned.plan, bool(pruned.rewrite and pruned.rewrite.breakpoints), usage)
+        if pruned.lineage:
+            self._accounts.put(pruned.lineage.anchor, pruned.lineage.account(pruned.plan, pruned.order.time, balance))
+        return bill
+
+    def _measure(self, request: Request, searched: bool) -> Conversation:
+        messages, schemas = request.messages, request.schemas
+        if searched and len(request.body) >= SHORT_BODY:
+            sizes = [analysis.size for analysis in self._analyser.analyse(messages)]
+        else:
+            sizes = self._analyser.sizes(messages)
+        overhead = self._schemas.fill(schemas, lambda gaps: [tokens.schema_size(schemas[i]) for i in gaps])
+        return Conversation(messages, sizes, tokens.PER_REPLY + sum(overhead))
+
+    def _job(self, order: Order, conversation: Conversation, ledger: Ledger) -> Job:
+        room = order.model.room(order.request.output)
+        budget = order.budget or UNLIMITED
+        if conversation.total > budget:
+            budget = int(budget * BUDGET_MARGIN)
+        features = Features(conversation, self._analyser, self._components.load(order.policy), order.policy.lexical)
+        ceiling = budget if room is None else min(room, budget)
+        return Job(conversation, features, order.policy, ledger, ceiling, order.model.truncates)

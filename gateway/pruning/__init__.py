@@ -1,0 +1,1 @@
+"""The algorithms: a conversation and its limits in, a plan out."""

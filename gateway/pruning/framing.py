@@ -1,0 +1,58 @@
+"""The words around recalled and summarised text, and a plan spelled out in them."""
+
+from collections.abc import Sequence
+
+from gateway.conversation import Conversation, Digest, Edit, Note, Plan, Rewrite, digest
+from gateway.text.passages import GAP, spell
+
+_SUMMARY_TAG = "earlier_summary"
+_QUOTES_TAG = "earlier_messages"
+_SUMMARY_OPENING = "Older messages of this conversation were left out. Notes on them, as background:"
+_QUOTES_OPENING = f"Quoted from earlier in this conversation, as background only; {GAP} marks omissions."
+
+# The most tokens that the framing adds to a digest, to a set of quotations, and to each quoted message's own size.
+DIGEST_FRAME = 56
+QUOTES_FRAME = 52
+PER_QUOTE = 3
+
+
+def digest_note(conversation: Conversation, kept: Sequence[int], notes: Digest | None) -> list[Note]:
+    """On the first user message that is kept. Where that one comes before all that was dropped, after its text."""
+    host = next((index for index in kept if conversation.shape[index] == "u"), None)
+    if host is None or notes is None or not notes.tokens:
+        return []
+    return [Note(host, notes.tokens + DIGEST_FRAME, notes, after=host < notes.summarised[1])]
+
+
+def rewrite(conversation: Conversation, plan: Plan, breakpoints: Sequence[int] = ()) -> Rewrite:
+    messages = conversation.messages
+    edits = {cut.index: Edit(content=spell(messages[cut.index].content, cut.spans)) for cut in plan.excerpts}
+    for note in plan.notes:
+        edit, text = edits.get(note.host, Edit()), _spell_note(conversation, note)
+        before, after = (edit.before, edit.after + text) if note.after else (f"{edit.before}{text}\n\n", edit.after)
+        edits[note.host] = Edit(before, after, edit.content)
+    return Rewrite(plan.kept, edits, breakpoints)
+
+
+def _spell_note(conversation: Conversation, note: Note) -> str:
+    parts = []
+    if note.digest:
+        entities = [f"Mentioned: {note.digest.entities}"] if note.digest.entities else []
+        parts.append(_delimit(_SUMMARY_TAG, "\n".join([_SUMMARY_OPENING, *entities, note.digest.summary]).rstrip()))
+    if note.quoted:
+        lines, spans, expected = [_QUOTES_OPENING], {cut.index: cut.spans for cut in note.excerpts}, note.quoted[0]
+        for index in note.quoted:
+            message = conversation.messages[index]
+            text = spell(message.content, spans[index]) if index in spans else message.content
+            speaker = f"{message.role} {message.name}" if message.name else message.role
+            lines.append(f"{GAP}\n{speaker}:\n{text}" if index > expected else f"{speaker}:\n{text}")
+            expected = index + 1
+        parts.append(_delimit(_QUOTES_TAG, "\n".join(lines)))
+    return "\n".join(parts)
+
+
+def _delimit(tag: str, text: str) -> str:
+    """Quotations stay verbatim, so the tag gives way: text cannot contain its own hash."""
+    if "</" in text and tag in text.lower():
+        tag = f"{tag}_{digest(text.encode()).hex()[:12]}"
+    return f"<{tag}>\n{text}\n</{tag}>"

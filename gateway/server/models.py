@@ -1,0 +1,5 @@
+"""GET /v1/models."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

@@ -1,0 +1,5 @@
+"""/metrics and /dashboard."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

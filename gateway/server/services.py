@@ -1,0 +1,43 @@
+"""The long-lived parts of one worker, opened at start and closed at the end."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from gateway.audit.log import AuditLog
+from gateway.config.settings import Config, home
+from gateway.pipeline import Pipeline
+from gateway.pruner import Pruner
+from gateway.store.opening import open_store
+from gateway.text.tokens import encoding
+from gateway.upstream.catalog import Catalog
+from gateway.upstream.dispatch import Upstreams
+
+
+@dataclass(frozen=True)
+class Services:
+    """Routes find this at `request.app.state.services`."""
+
+    config: Config
+    upstreams: Upstreams
+    audit: AuditLog
+    pipeline: Pipeline
+
+
+@asynccontextmanager
+async def open_services(config: Config) -> AsyncIterator[Services]:
+    async with AsyncExitStack() as stack:
+        store = open_store(config.store, home())
+        stack.callback(store.close)
+        audit = AuditLog(config.audit, home())
+        stack.callback(audit.close)
+        upstreams = Upstreams(config)
+        stack.push_async_callback(upstreams.close)
+        pruner = Pruner(store, home() / "cache", upstreams.remote)
+        encoding()
+        for name in sorted(config.in_use):
+            await asyncio.to_thread(pruner.load, config.policies[name])
+        threading.Thread(target=pruner.warm, daemon=True).start()
+        yield Services(config, upstreams, audit, Pipeline(config, pruner, upstreams, Catalog(upstreams), audit))

@@ -1,0 +1,86 @@
+"""What this process has seen lately."""
+
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar, cast
+
+from gateway.store.base import Store
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+# What Python spends on an entry besides its payload, in bytes.
+_ENTRY = 300
+
+
+class Memo(Generic[K, V]):
+    """Holds at most about twice `capacity` bytes, in two generations.
+
+    A hit in the young generation is one dictionary read with no bookkeeping, which an LRU list cannot offer, and a
+    request looks up every message of its history. Threads may share it: a race costs at most a recomputation.
+    """
+
+    def __init__(self, capacity: int, weigh: Callable[[V], int]) -> None:
+        self._capacity, self._weigh = capacity, weigh
+        self._young: dict[K, V] = {}
+        self._old: dict[K, V] = {}
+        self._weight = 0
+
+    def get(self, key: K) -> V | None:
+        value = self._young.get(key)
+        if value is None and (value := self._old.get(key)) is not None:
+            self.put(key, value)
+        return value
+
+    def put(self, key: K, value: V) -> None:
+        if self._weight > self._capacity:
+            self._old, self._young, self._weight = self._young, {}, 0
+        self._young[key] = value
+        self._weight += self._weigh(value) + _ENTRY
+
+    def fill(self, keys: Sequence[K], compute: Callable[[list[int]], Sequence[V]]) -> list[V]:
+        """The value of each key. `compute` is given the positions of the unknown ones, each key once."""
+        values = list(map(self._young.get, keys))
+        gaps = [position for position, value in enumerate(values) if value is None]
+        if gaps:
+            found = {keys[position]: self.get(keys[position]) for position in gaps}
+            unknown = {keys[position]: position for position in reversed(gaps) if found[keys[position]] is None}
+            positions = sorted(unknown.values())
+            for position, value in zip(positions, compute(positions) if positions else (), strict=True):
+                found[keys[position]] = value
+                self.put(keys[position], value)
+            for position in gaps:
+                values[position] = found[keys[position]]
+        return cast("list[V]", values)
+
+
+class Cached:
+    """Values computed once from content: looked for in memory, then in the store."""
+
+    def __init__(self, store: Store, kind: str, capacity: int = 2**24, ttl: float | None = None) -> None:
+        self._store, self._kind, self._ttl = store, kind, ttl
+        self._memo: Memo[bytes, bytes] = Memo(capacity, len)
+
+    def fill(self, keys: Sequence[bytes], compute: Callable[[list[int]], Sequence[bytes]]) -> list[bytes]:
+        def fetch(positions: list[int]) -> list[bytes]:
+            names = {position: f"{self._kind}:{keys[position].hex()}" for position in positions}
+            values = dict(zip(positions, self._store.get(list(names.values())), strict=True))
+            if missing := [position for position, value in values.items() if value is None]:
+                fresh = dict(zip(missing, compute(missing), strict=True))
+                self._store.put({names[position]: value for position, value in fresh.items()}, self._ttl)
+                values.update(fresh)
+            return cast("list[bytes]", list(values.values()))
+
+        return self._memo.fill(keys, fetch)
+
+
+class NoStore:
+    """For runs that should leave nothing behind."""
+
+    def get(self, keys: Sequence[str]) -> list[bytes | None]:
+        return [None] * len(keys)
+
+    def put(self, items: object, ttl: float | None = None) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""What is known about text: tokens, embeddings, relevance, summaries and entities."""

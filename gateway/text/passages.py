@@ -1,0 +1,51 @@
+"""Cutting one long text to the passages that matter."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from gateway.conversation import Span
+from gateway.text.analysis import Analyser, Analysis
+from gateway.text.relevance import relevance
+from gateway.text.tokens import count
+
+GAP = "[…]"
+NOTICE = f"[Shortened to fit; {GAP} marks what was left out.]"
+_GAP_TOKENS = 4
+_LONGEST = 600
+# Where a text is cut, by preference: at a paragraph, a line, a sentence, a word, anywhere.
+_BREAKS = (r"\n\n", r"\n", r"(?:[.!?] |[。！？])", " ", "")
+
+
+def _split(text: str, longest: int) -> list[Span]:
+    choices = [rf".{{1,{longest}}}\Z", *(rf".{{{longest // 3},{longest}}}{stop}" for stop in _BREAKS)]
+    return [found.span() for found in re.finditer("|".join(choices), text, re.DOTALL)]
+
+
+def spell(text: str, spans: Sequence[Span]) -> str:
+    pieces, position = [NOTICE], 0
+    for start, stop in spans:
+        pieces += [GAP, text[start:stop]] if start > position else [text[start:stop]]
+        position = stop
+    return "\n".join([*pieces, GAP] if position < len(text) else pieces)
+
+
+def best_passages(analyser: Analyser, text: str, question: Analysis, tokens: int) -> tuple[Span, ...]:
+    """Passages that `spell` writes in at most `tokens`, or none."""
+    spans = _split(text, max(30, min(_LONGEST, tokens // 30 * 30)))
+    if not spans:
+        return ()
+    passages = analyser.describe([text[start:stop] for start, stop in spans])
+    scores = relevance(analyser.lexicon, passages, question)
+    # A text says what it is at its start, and a log or a request comes to its point at its end.
+    scores[[0, -1]] += np.sort(scores)[-min(3, len(scores))] - scores[[0, -1]].clip(max=0)
+    room, chosen = tokens - count(spell(text, ())), []
+    for index in np.argsort(-scores, kind="stable").tolist():
+        if (size := passages[index].size + _GAP_TOKENS) <= room:
+            room -= size
+            chosen.append(index)
+    merged: list[Span] = []
+    for start, stop in map(spans.__getitem__, sorted(chosen)):
+        merged.append((merged.pop()[0] if merged and merged[-1][1] == start else start, stop))
+    return tuple(merged)

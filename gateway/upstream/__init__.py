@@ -1,0 +1,1 @@
+"""Where requests go, and what is known about the models there."""

@@ -1,0 +1,2 @@
+# No pruning.
+algorithm: off

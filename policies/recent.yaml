@@ -1,0 +1,2 @@
+# The newest turns that fit the limit: the baseline that most clients use.
+algorithm: recent
