@@ -9,6 +9,10 @@ from pydantic import AfterValidator, Field, model_validator
 from gateway.config.files import AnyCase, Seconds, Section, Tokens
 from gateway.config.policy import Reference
 
+DEMO = "demo"
+# litellm signs in to these with what it finds on the machine: a cloud role, a profile, a stored login.
+_AMBIENT = ("bedrock", "sagemaker", "aws_", "vertex_ai", "anthropic_google", "github_copilot", "chatgpt", "oci", "sap")
+
 
 def _base_url(url: str) -> str:
     parts = urlsplit(url.strip())
@@ -36,6 +40,8 @@ class Price(Section):
 class Route(Section):
     base_url: Annotated[str, AfterValidator(_base_url)] | None = None
     provider: Annotated[str, AnyCase] | None = None
+    exclude: str | None = None
+    """A glob of names that the route's own glob is not to match."""
     upstream_model: str | None = None
     api_key_env: Annotated[str, AfterValidator(_variable)] | None = None
     policy: Reference = "auto"
@@ -51,6 +57,11 @@ class Route(Section):
         if (self.upstream_model or "").count("*") > 1:
             raise ValueError("`upstream_model` may hold one *, which stands for what the route's own * matched")
         return self
+
+    @property
+    def holds_key(self) -> bool:
+        """Whoever reaches the gateway can spend on this route without a key of their own."""
+        return bool(self.api_key_env) or (self.provider or "").startswith(_AMBIENT)
 
     def over(self, defaults: "Route") -> "Route":
         """This route with its gaps filled. One that names its own host inherits no host, and no key meant for one."""
@@ -78,8 +89,9 @@ def matcher(pattern: str) -> re.Pattern[str]:
 def resolve(routes: dict[str, Route], name: str) -> Target | None:
     """An exact name comes before the first matching glob."""
     for pattern in [name] if name in routes else routes:
-        if found := matcher(pattern).fullmatch(name):
-            route = routes[pattern]
-            model = (route.upstream_model or name).replace("*", found[1] if found.groups() else name)
+        route, found = routes[pattern], matcher(pattern).fullmatch(name)
+        if found and not (route.exclude and matcher(route.exclude).fullmatch(name)):
+            matched = found[1] if found.groups() else name
+            model = route.upstream_model.replace("*", matched) if route.upstream_model else name
             return Target.model_construct(**dict(route), name=name, model=model)
     return None

@@ -4,7 +4,13 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from gateway import jsonio
+
 Headers = Sequence[tuple[bytes, bytes]]
+
+JSON = (b"content-type", b"application/json")
+EVENTS = (b"content-type", b"text/event-stream")
+DONE = b"data: [DONE]\n\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +21,11 @@ class Outbound:
     """The client's, by lower-case name. The upstream decides which of them to send on."""
     body: bytes
     method: str = "POST"
+
+    @property
+    def api(self) -> str:
+        """The path without its query."""
+        return self.path.partition("?")[0]
 
 
 class Reply(Protocol):
@@ -33,3 +44,28 @@ class Reply(Protocol):
 
     def close(self) -> None:
         """Cancels the call if it is still running."""
+
+
+@dataclass(slots=True)
+class WholeReply:
+    """A reply that is complete before anyone reads it."""
+
+    body: bytes
+    status: int = 200
+    headers: Headers = (JSON,)
+    streamed: bool = False
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        yield self.body
+
+    async def read(self) -> bytes:
+        return self.body
+
+    def close(self) -> None:
+        pass
+
+
+def event(data: Mapping[str, object]) -> bytes:
+    """A server-sent event. The Responses and Messages APIs name theirs after its `type`."""
+    name = b"event: %b\n" % str(data["type"]).encode() if "type" in data else b""
+    return b"%bdata: %b\n\n" % (name, jsonio.dumps(data))

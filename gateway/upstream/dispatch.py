@@ -1,8 +1,9 @@
 """Sends a call to whichever kind of upstream its route names."""
 
-from gateway.config.routes import Target
+from gateway.config.routes import DEMO, Target
 from gateway.config.settings import Config
 from gateway.text.interfaces import RemoteModels
+from gateway.upstream import demo
 from gateway.upstream.base import Outbound, Reply
 from gateway.upstream.http import HttpUpstream
 
@@ -15,6 +16,8 @@ class Upstreams:
         self.remote: RemoteModels | None = None
 
     async def send(self, target: Target, call: Outbound) -> Reply:
+        if target.provider == DEMO:
+            return await demo.send(target, call)
         return await self._http.send(target, call)
 
     async def close(self) -> None:
