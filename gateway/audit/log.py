@@ -1,23 +1,69 @@
 """Writing the audit log."""
 
-import os
+import logging
+from contextlib import suppress
 from pathlib import Path
 
 from gateway import jsonio
 from gateway.audit.facts import Facts
-from gateway.audit.record import record
+from gateway.audit.metrics import Metrics
+from gateway.audit.outlets import Files, Stream
+from gateway.audit.record import Record, record
+from gateway.audit.wording import console_line
 from gateway.config.audit import AuditSettings
+
+logger = logging.getLogger("winnow")
+
+FOLDER = "audit"
+STDOUT, STDERR = 1, 2
+CONSOLE_PAUSE = 0.05
 
 
 class AuditLog:
     def __init__(self, settings: AuditSettings, home: Path) -> None:
-        folder = home / "audit"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._file = (folder / f"{os.getpid()}.jsonl").open("ab", buffering=0)
+        self.folder, self.metrics, self._store_text = home / FOLDER, Metrics(), settings.store_text
+        self._console = Stream(STDERR, pause=CONSOLE_PAUSE) if settings.console else None
+        # Each outlet, with the records it has lost since its last line. Its next line reports them.
+        self._outlets: dict[Files | Stream, int] = {}
+        if settings.output != "stdout":
+            self._outlets[Files(self.folder, settings.retention, settings.max_size)] = 0
+        if settings.output != "files":
+            self._outlets[self._stdout(home)] = 0
 
     def write(self, facts: Facts) -> None:
         """Called on the event loop, once for each request. Never raises."""
-        self._file.write(jsonio.dumps(record(facts)) + b"\n")
+        try:
+            entry = record(facts, self._store_text)
+        except Exception as error:
+            logger.warning("The audit record of %s could not be made (%s).", facts.request_id, type(error).__name__)
+            for outlet in self._outlets:
+                self._lose(outlet)
+            return
+        self._store(entry)
+        if self._console:
+            self._console.write(console_line(entry).encode())
+        # Shared counters are files, and opening one can fail.
+        with suppress(OSError):
+            self.metrics.count(entry)
 
     def close(self) -> None:
-        self._file.close()
+        for outlet in (*self._outlets, self._console):
+            if outlet:
+                outlet.close()
+
+    def _store(self, entry: Record) -> None:
+        for outlet, entry.lost in self._outlets.items():
+            if outlet.write(jsonio.dumps(entry) + b"\n"):
+                self._outlets[outlet] = 0
+            else:
+                self._lose(outlet)
+
+    def _lose(self, outlet: Files | Stream) -> None:
+        self._outlets[outlet] += 1
+        self.metrics.lost.inc()
+
+    def _stdout(self, home: Path) -> Stream:
+        from filelock import FileLock
+
+        # Workers share the pipe, which keeps only writes of up to 4 kB in one piece.
+        return Stream(STDOUT, self.metrics.lost.inc, FileLock(home / "stdout.lock"))

@@ -1,30 +1,157 @@
-"""One line of the audit log."""
+"""One line of the audit log, in format 1.
 
+Every later release reads these lines. A field may be added, with a default; none may be removed or change its meaning.
+docs/audit.md describes each.
+"""
+
+import zlib
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from typing import Any
 
+from msgspec import Struct
+
+from gateway import jsonio
 from gateway.audit.facts import Facts
+from gateway.audit.packing import Scores, pack_ranges, pack_roles, pack_scores
+from gateway.conversation import Conversation, Plan, clean
+from gateway.model import Usage
 
 VERSION = 1
+# What clients and upstreams send is bounded here, so that no line outgrows its readers.
+NAME_LENGTH = 200
+USAGE_BYTES = 4096
+OPENING_LENGTH = 500
+TEXT_LENGTH = 500_000
 
 
-def record(facts: Facts) -> dict[str, object]:
-    tokens_in = facts.conversation.total if facts.conversation else 0
-    tokens_out = facts.plan.tokens if facts.plan else tokens_in
-    return {
-        "v": VERSION,
-        "time": datetime.fromtimestamp(facts.time, UTC).isoformat(timespec="milliseconds"),
-        "request_id": facts.request_id,
-        "model": facts.model,
-        "policy": facts.policy,
-        "status": facts.status,
-        "error": facts.error,
-        "fallback": facts.fallback,
-        "tokens_in": tokens_in,
-        "tokens_out": tokens_out,
-        "tokens_saved": tokens_in - tokens_out,
-        "overhead_ms": facts.overhead_ms,
-        "ttft_ms": facts.ttft_ms,
-        "usage": facts.usage.reported if facts.usage else None,
-        "cost": facts.bill.cost,
-        "cost_without": facts.bill.cost_without,
-    }
+class Outline(Struct, omit_defaults=True):
+    """A plan by ranges of message indexes. A message in none of the first four ranges was dropped."""
+
+    reason: str
+    roles: str
+    check: int
+    kept: str
+    recalled: str = ""
+    summarised: str = ""
+    listed: str = ""
+    shortened: str = ""
+    why: dict[str, str] = {}
+    scores: Scores | None = None
+
+
+class Text(Struct):
+    messages: list[str]
+    entities: str
+    summary: str
+
+
+class Record(Struct, kw_only=True, omit_defaults=True):
+    v: int
+    time: str
+    request_id: str
+    api: str
+    client: str
+    model: str | None
+    policy: str | None
+    stream: bool
+    shadow: bool
+    status: int
+    error: str | None
+    fallback: str | None
+    retries: int
+    tokens_in: int
+    tokens_out: int
+    tokens_saved: int
+    overhead_ms: float
+    ttft_ms: float | None
+    duration_ms: float
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    cost: float | None
+    cost_without: float | None
+    measured: bool
+    usage: dict[str, Any] | None
+    plan: Outline | None
+    lost: int = 0
+    text: Text | None = None
+
+    @property
+    def served(self) -> bool:
+        """The upstream took the prompt. Only then was anything saved or spent."""
+        return self.status < 300 or self.ttft_ms is not None or self.cost is not None
+
+
+def record(facts: Facts, store_text: bool = False) -> Record:
+    conversation, plan, usage, bill = facts.conversation, facts.plan, facts.usage, facts.bill
+    tokens_in = conversation.total if conversation else 0
+    tokens_out = plan.tokens if plan else tokens_in
+    return Record(
+        v=VERSION,
+        time=datetime.fromtimestamp(facts.time, UTC).isoformat(timespec="milliseconds")[:-6] + "Z",
+        request_id=facts.request_id,
+        api=facts.api,
+        client=facts.client,
+        model=facts.model and clean(facts.model[:NAME_LENGTH]),
+        policy=facts.policy,
+        stream=facts.stream,
+        shadow=facts.shadow,
+        status=facts.status,
+        error=facts.error,
+        fallback=facts.fallback,
+        retries=facts.retries,
+        tokens_in=tokens_in,
+        tokens_out=tokens_out,
+        tokens_saved=tokens_in - tokens_out,
+        overhead_ms=facts.overhead_ms,
+        ttft_ms=facts.ttft_ms,
+        duration_ms=facts.duration_ms,
+        prompt_tokens=usage.prompt if usage else None,
+        cached_tokens=usage.cached if usage else None,
+        cost=bill.cost and round(bill.cost, 10),
+        cost_without=bill.cost_without and round(bill.cost_without, 10),
+        measured=bill.measured,
+        usage=_reported(usage) if usage else None,
+        plan=outline(conversation, plan) if conversation and plan else None,
+        text=_text(conversation, plan) if store_text and conversation and plan else None,
+    )
+
+
+def outline(conversation: Conversation, plan: Plan) -> Outline:
+    kept, check = pack_ranges(plan.kept), checksum(conversation.keys)
+    result = Outline(plan.reason, pack_roles(conversation.shape), check, kept)
+    if plan.notes or plan.excerpts:
+        digests = [note.digest for note in plan.notes if note.digest]
+        cuts = [*plan.excerpts, *[cut for note in plan.notes for cut in note.excerpts]]
+        result.recalled = _ranges([index for note in plan.notes for index in note.quoted])
+        result.summarised = ",".join([pack_ranges(span) for d in digests if (span := range(*d.summarised))])
+        result.listed = ",".join([pack_ranges(span) for d in digests if (span := range(*d.listed))])
+        result.shortened = _ranges([cut.index for cut in cuts])
+    result.why = {why: _ranges(indexes) for why, indexes in plan.why.items()}
+    result.scores = pack_scores(plan.scores) if len(plan.scores) else None
+    return result
+
+
+def checksum(keys: Sequence[bytes]) -> int:
+    """Tells `explain` that it was given the wrong request. Sixteen bits are too few to find a text by guessing."""
+    return zlib.crc32(b"".join(keys)) & 0xFFFF
+
+
+def _ranges(indexes: Iterable[int]) -> str:
+    return pack_ranges(sorted(set(indexes)))
+
+
+def _reported(usage: Usage) -> dict[str, Any] | None:
+    """Left out if it is huge, or holds an escape: DuckDB skips a line that has a lone surrogate."""
+    encoded = jsonio.dumps(usage.reported)
+    return usage.reported if len(encoded) <= USAGE_BYTES and b"\\ud" not in encoded else None
+
+
+def _text(conversation: Conversation, plan: Plan) -> Text:
+    length = min(OPENING_LENGTH, TEXT_LENGTH // len(conversation))
+    digests = [note.digest for note in plan.notes if note.digest]
+    return Text(
+        [message.text[:length] for message in conversation.messages],
+        clean("\n".join(digest.entities for digest in digests)[:TEXT_LENGTH]),
+        clean("\n".join(digest.summary for digest in digests)[:TEXT_LENGTH]),
+    )
