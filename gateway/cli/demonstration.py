@@ -1,0 +1,125 @@
+"""`winnow demo`: one request through a real gateway under each policy, drawn from what its audit log says."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+
+import msgspec
+import typer
+
+from gateway import jsonio
+from gateway.audit.packing import unpack_ranges
+from gateway.audit.record import Record
+from gateway.audit.wording import percent
+from gateway.cli.bakery import Story, bakery
+from gateway.errors import WinnowError
+
+_CONFIG = "models: {demo: {provider: demo}}\n"
+_HOST = "127.0.0.1"
+_LABELS = {"off": "without Winnow", "auto": "auto (default)", "dycp": "dycp", "acm": "acm", "recent": "newest only"}
+_SCREEN, _LABEL, _BAR = 80, 15, 42
+_SENT, _SUMMARISED, _DROPPED = "█", "░", "·"
+
+
+def demonstrate() -> None:
+    story = bakery()
+    typer.echo("Starting a gateway with the built-in demo model...\n", err=True)
+    with tempfile.TemporaryDirectory(prefix="winnow-demo-") as folder:
+        with _gateway(Path(folder)) as port:
+            sizes = {policy: _ask(port, story, policy) for policy in _LABELS if policy != "recent"}
+            _ask(port, story, "recent", budget=sizes["auto"])
+        lines = [line for path in Path(folder).glob("audit/*.jsonl") for line in path.read_bytes().splitlines()]
+    records = {record.policy: record for record in map(msgspec.json.Decoder(Record).decode, lines)}
+    typer.echo("\n".join(_screen(story, [records[policy] for policy in _LABELS])))
+
+
+@contextmanager
+def _gateway(home: Path) -> Iterator[int]:
+    """`winnow serve`, apart from the user's own settings, caches and audit log. Gives its port."""
+    config, log = home / "config.yaml", home / "output.txt"
+    config.write_text(_CONFIG)
+    with socket.create_server((_HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("WINNOW_")}
+    # -P: a folder called `gateway` in the working directory is not ours.
+    command = [sys.executable, "-P", "-m", "gateway", "serve", "--config", str(config), "--port", str(port)]
+    with (
+        log.open("wb") as output,
+        subprocess.Popen(
+            command, env={**environment, "WINNOW_HOME": str(home)}, stdout=output, stderr=output
+        ) as server,
+    ):
+        try:
+            while not _listening(port):
+                if server.poll() is not None:
+                    raise WinnowError(f"The demo's gateway did not start:\n{log.read_text()}")
+                time.sleep(0.05)
+            yield port
+        finally:
+            server.terminate()
+
+
+def _listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((_HOST, port)) == 0
+
+
+def _ask(port: int, story: Story, policy: str, budget: int | None = None) -> int:
+    """Returns how many tokens were forwarded."""
+    headers = {"content-type": "application/json", "x-winnow-policy": policy}
+    if budget:
+        headers["x-winnow-budget"] = str(budget)
+    body = jsonio.dumps({"model": "demo", "messages": story.messages})
+    with closing(HTTPConnection(_HOST, port)) as connection:
+        connection.request("POST", "/v1/chat/completions", body, headers)
+        response = connection.getresponse()
+        reply = response.read().decode()
+    if response.status != 200:
+        raise WinnowError(f"The demo's gateway answered {response.status}: {reply}")
+    return int(response.headers["x-winnow-tokens-out"])
+
+
+def _screen(story: Story, records: list[Record]) -> Iterator[str]:
+    count = len(story.messages)
+    yield f"A baker's chat with her assistant has grown to {count} messages. Now she asks:"
+    yield _quoted(story.messages[-1]["content"])
+    yield f"The answer is months back, in message {story.answer + 1} (▼):"
+    yield _quoted(story.messages[story.answer]["content"])
+    yield f"\n{'':{_LABEL}}{'what the model is sent, oldest first':{_BAR}}{'':15}answer"
+    yield f"{'':{_LABEL}}{' ' * _cell(story.answer, count) + '▼':{_BAR}} tokens  saved is there"
+    yield from (_row(story, record) for record in records)
+    yield f"{'':{_LABEL}}{_SENT} has messages sent  {_SUMMARISED} summary or names  {_DROPPED} dropped"
+    yield '\n"newest only" is what most clients do, here given as many tokens as auto.'
+    yield "\nTo use it, run `winnow serve` and change one line of your client:"
+    yield '    OpenAI(base_url="http://127.0.0.1:8080/v1")'
+
+
+def _quoted(text: str) -> str:
+    return typer.style(textwrap.fill(text, _SCREEN, initial_indent="    ", subsequent_indent="    "), fg="cyan")
+
+
+def _cell(index: int, count: int) -> int:
+    return index * _BAR // count
+
+
+def _row(story: Story, record: Record) -> str:
+    assert record.plan and record.policy
+    sent = unpack_ranges(f"{record.plan.kept},{record.plan.recalled}")
+    bar = [_DROPPED] * _BAR
+    for mark, indexes in (
+        (_SUMMARISED, unpack_ranges(f"{record.plan.listed},{record.plan.summarised}")),
+        (_SENT, sent),
+    ):
+        for index in indexes:
+            bar[_cell(index, len(story.messages))] = mark
+    saved = percent(record.tokens_saved, record.tokens_in)
+    found = typer.style("yes", fg="green") if story.answer in sent else typer.style("no", fg="red")
+    return f"{_LABELS[record.policy]:{_LABEL}}{''.join(bar)}{record.tokens_out:7,}{saved:>7} {found}"
