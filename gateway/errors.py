@@ -1,5 +1,7 @@
 """Every error that Winnow reports. Messages name the cause and the fix, and never hold message text or keys."""
 
+import traceback
+
 
 class WinnowError(Exception):
     status = 500
@@ -12,6 +14,10 @@ class WinnowError(Exception):
 
 class ConfigError(WinnowError):
     code = "invalid_configuration"
+
+
+class StoreError(WinnowError):
+    code = "cache_unavailable"
 
 
 class InvalidRequest(WinnowError):
@@ -28,6 +34,31 @@ class UnknownModel(InvalidRequest):
     code = "model_not_found"
 
 
+class Unauthorised(InvalidRequest):
+    status = 401
+    code = "invalid_api_key"
+
+
+class Forbidden(InvalidRequest):
+    status = 403
+    code = "forbidden"
+
+
+class SlowRequest(InvalidRequest):
+    status = 408
+    code = "request_timeout"
+
+
+class TooLarge(InvalidRequest):
+    status = 413
+    code = "request_too_large"
+
+
+class UnknownEncoding(InvalidRequest):
+    status = 415
+    code = "unsupported_encoding"
+
+
 class UpstreamError(WinnowError):
     status = 502
     code = "upstream_error"
@@ -36,3 +67,11 @@ class UpstreamError(WinnowError):
 class UpstreamTimeout(UpstreamError):
     status = 504
     code = "upstream_timeout"
+
+
+def described(error: BaseException) -> str:
+    """For the log. Of an error that is not ours only the kind and the place, since its words may quote a request."""
+    if isinstance(error, WinnowError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    return " < ".join([type(error).__name__, *(f"{frame.name}:{frame.lineno}" for frame in reversed(frames))])

@@ -1,38 +1,54 @@
 """One client's request, and the means to answer it."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-
-from starlette.types import Send
+from typing import Any
 
 from gateway.audit.facts import Facts
+from gateway.audit.log import AuditLog
 from gateway.upstream.base import Headers
 
 
 @dataclass(slots=True)
 class Exchange:
-    headers: Mapping[str, str]
-    """By lower-case name, without any gateway key."""
+    method: str
+    path: str
+    """Below /v1, still percent-encoded."""
     query: str
-    body: bytes
-    send: Send
+    """With its question mark, or empty."""
+    headers: dict[str, str]
+    """By lower-case name, without any gateway key."""
+    send: Callable[[dict[str, Any]], Awaitable[None]]
+    audit: AuditLog
     facts: Facts
+    body: bytes = b""
     began: float = field(default_factory=time.perf_counter)
     answering: bool = False
+    recorded: bool = False
 
     def elapsed_ms(self) -> float:
         return round((time.perf_counter() - self.began) * 1000, 2)
+
+    def record(self) -> None:
+        """Writes the audit line, once. That comes before the answer's end, so that no finished request lacks one."""
+        if not self.recorded:
+            self.recorded, self.facts.duration_ms = True, self.elapsed_ms()
+            self.audit.write(self.facts)
 
     async def start(self, status: int, headers: Headers) -> None:
         self.answering = True
         await self.send({"type": "http.response.start", "status": status, "headers": [*headers, *self._own_headers()]})
 
     async def write(self, body: bytes, more: bool = True) -> None:
+        """Waits while the client is not reading, which in turn holds the upstream back."""
+        if not more:
+            self.record()
         await self.send({"type": "http.response.body", "body": body, "more_body": more})
 
     async def answer(self, status: int, headers: Headers, body: bytes) -> None:
         self.facts.status = status
+        self.record()
         await self.start(status, [*headers, (b"content-length", b"%d" % len(body))])
         await self.write(body, more=False)
 

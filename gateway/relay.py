@@ -1,59 +1,111 @@
 """Passing an upstream's reply to the client, as it comes."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from gateway.errors import UpstreamError
 from gateway.exchange import Exchange
 from gateway.model import Usage
 from gateway.upstream.base import Reply
 from gateway.wire.base import Progress, Wire
+from gateway.wire.fields import reply_data
 
-Settle = Callable[[Usage | None], None]
+Settle = Callable[[Usage | None], Awaitable[None]]
 
-_EVENT_END = re.compile(rb"\r?\n\r?\n")
+# An event can hold a whole generated image. One longer than this is taken never to end.
+MAX_EVENT = 2**26
+
+_EVENT_END = re.compile(rb"\n\r?\n|\r\r")
+
+
+class Events:
+    """Cuts a stream into whole events. Only those are sent on, so that an error event can follow at any point."""
+
+    def __init__(self) -> None:
+        self.rest = bytearray()
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        rest, start, events = self.rest, 0, []
+        searched = max(0, len(rest) - 2)
+        rest += chunk
+        while found := _EVENT_END.search(rest, max(start, searched)):
+            events.append(bytes(rest[start : found.end()]))
+            start = found.end()
+        del rest[:start]
+        if len(rest) > MAX_EVENT:
+            raise UpstreamError("The upstream sent a stream that is not server-sent events.")
+        return events
 
 
 async def relay(exchange: Exchange, wire: Wire, reply: Reply, hide_usage: bool, settle: Settle) -> None:
     """`settle` is called for an accepted request before the client sees the end, and so before its next request."""
+    _check_status(reply)
     if reply.streamed and reply.status < 300:
         await _stream(exchange, wire, reply, hide_usage, settle)
         return
     body = await reply.read()
     if reply.status < 300:
+        if not ((usage := wire.usage(body)) or reply_data(body)):
+            raise UpstreamError("The upstream's reply is not JSON. Check its route's `base_url`.")
         exchange.facts.ttft_ms = exchange.elapsed_ms()
-        settle(wire.usage(body))
+        await settle(usage)
     await exchange.answer(reply.status, reply.headers, body)
 
 
-async def _stream(exchange: Exchange, wire: Wire, reply: Reply, hide_usage: bool, settle: Settle) -> None:
-    facts, progress, pending, settled = exchange.facts, Progress(), b"", False
+async def relay_raw(exchange: Exchange, reply: Reply) -> None:
+    """For a reply that Winnow has no need to read."""
+    _check_status(reply)
     await exchange.start(reply.status, reply.headers)
+    async for chunk in reply.chunks():
+        await exchange.write(chunk)
+    exchange.facts.status = reply.status
+    await exchange.write(b"", more=False)
+
+
+def _check_status(reply: Reply) -> None:
+    """A client that was shown a redirect would follow it with its keys, and around the gateway."""
+    if reply.status // 100 not in (2, 4, 5):
+        raise UpstreamError(
+            f"The upstream answered with status {reply.status}, and Winnow follows no redirect. "
+            "Give its route the final `base_url`."
+        )
+
+
+async def _stream(exchange: Exchange, wire: Wire, reply: Reply, hide_usage: bool, settle: Settle) -> None:
+    facts, progress, events, settled = exchange.facts, Progress(), Events(), False
+
+    async def conclude(error: UpstreamError | None) -> None:
+        nonlocal settled
+        if not settled:
+            settled = True
+            facts.status, facts.error = (error.status, error.code) if error else (reply.status, None)
+            await settle(progress.usage)
+            exchange.record()
+
+    async def forward(whole: list[bytes]) -> None:
+        shown = [event for event in whole if not (wire.follow(event, progress) and hide_usage)]
+        if progress.started and facts.ttft_ms is None:
+            facts.ttft_ms = exchange.elapsed_ms()
+        if progress.ended or progress.failed:
+            await conclude(UpstreamError("The upstream sent an error event.") if progress.failed else None)
+        if shown:
+            await exchange.write(b"".join(shown))
+
     try:
+        await exchange.start(reply.status, reply.headers)
         async for chunk in reply.chunks():
-            # Only whole events are sent on, so that an error event can follow at any point.
-            pending, start, events = pending + chunk, 0, []
-            for found in _EVENT_END.finditer(pending):
-                event, start = pending[start : found.end()], found.end()
-                if not (wire.follow(event, progress) and hide_usage):
-                    events.append(event)
-            pending = pending[start:]
-            if progress.started and facts.ttft_ms is None:
-                facts.ttft_ms = exchange.elapsed_ms()
-            if (progress.ended or progress.failed) and not settled:
-                facts.status, facts.error = (502, UpstreamError.code) if progress.failed else (reply.status, None)
-                settled = True
-                settle(progress.usage)
-            if events:
-                await exchange.write(b"".join(events))
-        wire.follow(pending, progress)
+            await forward(events.feed(chunk))
+        # A last event may lack its blank line. It is sent on only if it is the one that ends the stream.
+        wire.follow(bytes(events.rest), progress)
         if not (progress.ended or progress.failed):
             raise UpstreamError("The upstream ended its stream before the answer was complete.")
-        facts.status = facts.status if settled else reply.status
+        await forward([bytes(events.rest) + b"\n\n"] if events.rest.strip() else [])
     except UpstreamError as error:
         if not settled:
-            facts.status, facts.error, pending = error.status, error.code, wire.error_event(error)
+            await conclude(error)
+            await exchange.write(wire.error_event(error))
     finally:
+        # The client has left, but the upstream has read the prompt and will charge for it.
         if not settled:
-            settle(progress.usage)
-    await exchange.write(pending, more=False)
+            await settle(progress.usage)
+    await exchange.write(b"", more=False)

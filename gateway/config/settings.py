@@ -7,14 +7,18 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 import platformdirs
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from gateway.config.audit import AuditSettings
 from gateway.config.files import SHIPPED, Section, read, suggest
+from gateway.config.keys import Keys, admin_key, client_keys
 from gateway.config.policy import Policy, Reference, built_in, load_policy
 from gateway.config.routes import Route, Target, resolve
 from gateway.config.store import StoreSettings
 from gateway.errors import ConfigError, InvalidRequest, UnknownModel
+
+# Names are cached and logged. The longest real ones are Bedrock's ARNs.
+MAX_MODEL_NAME = 512
 
 
 class _File(Section):
@@ -23,7 +27,7 @@ class _File(Section):
     defaults: Route = Route()
     models: dict[str, Route]
     policies: tuple[Reference, ...] = ()
-    store: StoreSettings = StoreSettings()
+    store: StoreSettings = Field(default_factory=StoreSettings)
     audit: AuditSettings = AuditSettings()
 
 
@@ -38,13 +42,20 @@ class Config:
     store: StoreSettings
     audit: AuditSettings
     _resolve: Callable[[str], Target | None] = field(repr=False)
+    client_keys: Keys = field(default_factory=client_keys)
+    admin_key: Keys = field(default_factory=admin_key)
+
+    @property
+    def holds_keys(self) -> bool:
+        """Whoever can use such a gateway spends its operator's money."""
+        return any(route.holds_key for route in self.routes.values())
 
     def target(self, model: str) -> Target:
-        if target := self._resolve(model):
+        if len(model) <= MAX_MODEL_NAME and (target := self._resolve(model)):
             return target
         raise UnknownModel(
-            f"Winnow has no route for the model {model!r}. Add it under `models:` in {self.path.name}, with a "
-            f"`base_url` or a `provider`. It has routes for {', '.join(self.routes)}.",
+            f"Winnow has no route for the model {model[:MAX_MODEL_NAME]!r}. Add it under `models:` in "
+            f"{self.path.name}, with a `base_url` or a `provider`. It has routes for {', '.join(self.routes)}.",
             "model",
         )
 

@@ -1,31 +1,78 @@
-"""The HTTP application."""
+"""The HTTP application: the access rules, and behind them the routes."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Callable
+from functools import partial
 
-from fastapi import FastAPI
-from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from gateway.config.settings import Config
-from gateway.server import models, monitoring, passthrough
-from gateway.server.endpoint import Endpoint
-from gateway.server.services import open_services
+from gateway.errors import Unauthorised, WinnowError
+from gateway.exchange import Exchange
+from gateway.server.access import ANONYMOUS, Access
+from gateway.server.endpoint import PREFIX, Endpoint, open_exchange, refuse, wire_at
+from gateway.server.routes import error_response, other_routes
+from gateway.server.services import Services, open_services
 from gateway.wire.apis import WIRES
+from gateway.wire.base import Wire
+
+# Makes a browser ask for the key, and send it with the dashboard's own requests.
+_ASK_FOR_KEY = {"www-authenticate": 'Basic realm="Winnow"'}
 
 
-def create_app(config: Config) -> FastAPI:
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with open_services(config) as app.state.services:
-            yield
+class Gateway:
+    """An ASGI application. `address` is the one it listens on, and `shared` says that it is one of several workers."""
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
-    app.router.routes += [Route(f"/v1{wire.path}", Endpoint(wire), methods=["POST"]) for wire in WIRES]
+    def __init__(
+        self, config: Config, address: str, shared: bool = False, ready: Callable[[], None] = lambda: None
+    ) -> None:
+        self._config, self._shared, self._ready = config, shared, ready
+        self._access, self._others = Access(config, address), other_routes()
+        self._pruned = {PREFIX + wire.path: Endpoint(wire.name, partial(_prune, wire)) for wire in WIRES}
 
-    @app.get("/health")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._live(scope, receive, send)
+            return
+        path, state = scope["path"], scope["state"]
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        state["headers"], state["client"], api = headers, ANONYMOUS, path.startswith(f"{PREFIX}/")
+        try:
+            if api:
+                state["client"] = self._access.client(headers)
+            elif path != "/health":
+                self._access.check_admin(headers)
+        except WinnowError as error:
+            if api:
+                await refuse(open_exchange(wire_at(path.removeprefix(PREFIX)).name, scope, send), error)
+            else:
+                await error_response(error, _ASK_FOR_KEY if isinstance(error, Unauthorised) else {})(
+                    scope, receive, send
+                )
+            return
+        if scope["method"] == "POST" and (endpoint := self._pruned.get(path)):
+            await endpoint(scope, receive, send)
+        else:
+            scope["headers"] = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers.items()]
+            await self._others(scope, receive, send)
 
-    for router in (monitoring.router, models.router, passthrough.router):
-        app.include_router(router)
-    return app
+    async def _live(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await receive()
+        try:
+            async with open_services(self._config, self._shared) as services:
+                scope["state"]["services"] = self._others.state.services = services
+                self._ready()
+                await send({"type": "lifespan.startup.complete"})
+                await receive()
+        except WinnowError as error:
+            await send({"type": "lifespan.startup.failed", "message": str(error)})
+        else:
+            await send({"type": "lifespan.shutdown.complete"})
+
+
+def create_app(config: Config) -> Gateway:
+    """For one process that listens on loopback."""
+    return Gateway(config, "127.0.0.1")
+
+
+async def _prune(wire: Wire, services: Services, exchange: Exchange) -> None:
+    await services.pipeline.handle(wire, exchange)

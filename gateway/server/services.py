@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from gateway.audit.log import AuditLog
 from gateway.config.settings import Config, home
 from gateway.pipeline import Pipeline
+from gateway.planner import Planner
 from gateway.pruner import Pruner
 from gateway.store.opening import open_store
 from gateway.text.tokens import encoding
@@ -27,7 +28,8 @@ class Services:
 
 
 @asynccontextmanager
-async def open_services(config: Config) -> AsyncIterator[Services]:
+async def open_services(config: Config, shared: bool) -> AsyncIterator[Services]:
+    """`shared` says that there are other workers. Behind a store that is not local there may always be."""
     async with AsyncExitStack() as stack:
         store = open_store(config.store, home())
         stack.callback(store.close)
@@ -36,8 +38,10 @@ async def open_services(config: Config) -> AsyncIterator[Services]:
         upstreams = Upstreams(config)
         stack.push_async_callback(upstreams.close)
         pruner = Pruner(store, home() / "cache", upstreams.remote)
+        planner = Planner(pruner, store, shared or not store.local)
+        stack.callback(planner.close)
         encoding()
         for name in sorted(config.in_use):
             await asyncio.to_thread(pruner.load, config.policies[name])
         threading.Thread(target=pruner.warm, daemon=True).start()
-        yield Services(config, upstreams, audit, Pipeline(config, pruner, upstreams, Catalog(upstreams), audit))
+        yield Services(config, upstreams, audit, Pipeline(config, planner, upstreams, Catalog(upstreams)))

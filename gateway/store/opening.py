@@ -1,11 +1,24 @@
 """The store that the configuration asks for."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 from gateway.config.store import StoreSettings
-from gateway.store.base import Store
-from gateway.store.disk import DiskStore
+from gateway.errors import ConfigError
+from gateway.store.base import Backend
+from gateway.store.buffered import BufferedStore
+from gateway.store.disk import DiskBackend
 
 
-def open_store(settings: StoreSettings, home: Path) -> Store:
-    return DiskStore(home / "cache", settings.max_size)
+def open_backend(settings: StoreSettings, home: Path) -> Backend:
+    if not settings.redis_url:
+        return DiskBackend(home / "cache", settings.max_size)
+    if not find_spec("redis"):
+        raise ConfigError("A Redis store needs the `redis` extra: pip install 'winnow-gateway[redis]'")
+    from gateway.store.shared import RedisBackend
+
+    return RedisBackend(settings.redis_url)
+
+
+def open_store(settings: StoreSettings, home: Path) -> BufferedStore:
+    return BufferedStore(open_backend(settings, home))

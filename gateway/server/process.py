@@ -1,0 +1,129 @@
+"""Listening on a port, in one process or in several."""
+
+import errno
+import gc
+import logging
+import math
+import os
+import socket
+import sys
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.supervisors.multiprocess import Multiprocess, Process
+
+from gateway.audit.sharing import shared_metrics
+from gateway.config.settings import Config, home, load_config
+from gateway.errors import ConfigError
+from gateway.server.access import Access
+
+# Longer than the idle time of clients' pools and of load balancers, so that they close first and no request is reset.
+KEEP_ALIVE = 125
+# Seconds before a worker that does not answer its supervisor is replaced. Loading a model can hold it that long.
+WORKER_SILENCE = 60
+# While a thread works on a large request, this is what each step of a small one may wait. Python's own is 5 ms.
+SWITCH_INTERVAL = 0.0005
+OPEN_FILES = 65_536
+
+
+def serve(path: Path | None, host: str, port: int, workers: int) -> None:
+    # Before numpy loads. Its matrices here are small, and idle BLAS threads spin on the cores that requests need.
+    for variable in ("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
+        os.environ.setdefault(variable, "1")
+    _allow_many_sockets()
+    config = load_config(path)
+    listener = _listen(config, host, port)
+    address, port = listener.getsockname()[:2]
+    greeting = _greeting(config, address, port, workers)
+    settings = uvicorn.Config(
+        partial(_application, config.path, address, None if workers > 1 else greeting),
+        factory=True,
+        workers=workers,
+        lifespan="on",
+        ws="none",
+        log_config=None,
+        log_level=logging.ERROR,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE,
+        timeout_worker_healthcheck=WORKER_SILENCE,
+    )
+    if workers == 1:
+        with suppress(KeyboardInterrupt):
+            uvicorn.Server(settings).run([listener])
+    else:
+        with shared_metrics():
+            _Workers(settings, listener, greeting).run()
+
+
+class _Workers(Multiprocess):
+    """Starts one worker ahead of the rest, so that what stops them all is reported once."""
+
+    def __init__(self, settings: uvicorn.Config, listener: socket.socket, greeting: str) -> None:
+        super().__init__(settings, [listener])
+        self._greeting = greeting
+
+    def init_processes(self) -> None:
+        while len(self.processes) < self.processes_num:
+            self.processes.append(worker := Process(self.config, self.sockets))
+            worker.start()
+            if len(self.processes) == 1 and not worker.wait_until_ready(math.inf):
+                sys.exit(worker.exitcode)
+        print(self._greeting, file=sys.stderr)
+
+
+def _application(path: Path, address: str, greeting: str | None) -> ASGIApp:
+    """Runs in each worker. Only a lone one has a `greeting`."""
+    logging.basicConfig(format="winnow: %(message)s", level=logging.WARNING)
+    sys.setswitchinterval(SWITCH_INTERVAL)
+    # What is made at start stays to the end, so the collector need never look at it.
+    gc.disable()
+    from gateway.server.app import Gateway
+
+    def ready() -> None:
+        gc.freeze()
+        gc.enable()
+        if greeting:
+            print(greeting, file=sys.stderr)
+
+    return Gateway(load_config(path), address, shared=not greeting, ready=ready)
+
+
+def _listen(config: Config, host: str, port: int) -> socket.socket:
+    try:
+        family, *_, where = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        Access(config, str(where[0]))
+        return socket.create_server(where, family=family)
+    except (OSError, UnicodeError) as error:
+        code = getattr(error, "errno", None)
+        if code in (errno.EADDRINUSE, errno.EACCES):
+            problem = "is already in use" if code == errno.EADDRINUSE else "needs privileges"
+            raise ConfigError(f"Port {port} on {host} {problem}. Choose another with --port.") from None
+        raise ConfigError(f"{host!r} is no address of this machine. Choose another with --host.") from None
+
+
+def _allow_many_sockets() -> None:
+    """A stream takes two, and the usual soft limit is 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, OPEN_FILES if hard < 0 else hard), hard))
+
+
+def _greeting(config: Config, address: str, port: int, workers: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    reach = " on every interface" if host != address else ""
+    return (
+        f"Winnow is listening{reach}{f' with {workers} workers' if workers > 1 else ''}. Ctrl+C stops it.\n"
+        f"  base URL   {url}/v1\n"
+        f"  dashboard  {url}/dashboard\n"
+        f"  config     {config.path}\n"
+        f"  data       {home()}"
+    )
