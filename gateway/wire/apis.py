@@ -2,6 +2,8 @@
 
 from gateway.wire.base import Wire
 from gateway.wire.chat import Chat
+from gateway.wire.messages import Messages
+from gateway.wire.responses import Responses
 
-CHAT = Chat()
-WIRES: tuple[Wire, ...] = (CHAT,)
+CHAT, RESPONSES, MESSAGES = Chat(), Responses(), Messages()
+WIRES: tuple[Wire, ...] = (CHAT, RESPONSES, MESSAGES)

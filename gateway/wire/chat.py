@@ -1,173 +1,144 @@
-"""OpenAI's chat completions."""
+"""OpenAI's chat completions, with Claude's cache marks and thinking as litellm spells them."""
 
 import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gateway import jsonio
-from gateway.conversation import Attachment, Call, Edit, Message, Rewrite, Role
-from gateway.errors import InvalidRequest, WinnowError
+from gateway.conversation import Rewrite, Role
+from gateway.errors import WinnowError
 from gateway.model import Usage
 from gateway.store.memory import Memo
-from gateway.wire import attachments
-from gateway.wire.base import Progress, Request
-from gateway.wire.fields import counted, decoded, event_data, expect, field, optional, reply_data
+from gateway.wire import thinking
+from gateway.wire.base import Json, Mark, Piece, Progress, Request, Wire
+from gateway.wire.caching import ANTHROPIC, client_marks, marked, marks_of
+from gateway.wire.content import MEMO_BYTES, Draft, edited, parts
+from gateway.wire.fields import (
+    choice,
+    event_data,
+    expect,
+    history,
+    optional,
+    output_limit,
+    read_body,
+    read_object,
+    reply_data,
+    setting,
+)
+from gateway.wire.openai import ROLES, error_details, read_usage
+from gateway.wire.rendering import Change, rendered
+from gateway.wire.schemas import read_schemas
 
-_ROLES: dict[str, Role] = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-    "function": "tool",
-}
-_SCHEMAS = ("tools", "functions", "response_format")
+_ROLES: dict[str, Role] = {**ROLES, "tool": "tool", "function": "tool"}
 _REASONING = ("reasoning_content", "reasoning")
 # Once the first token has come, only such events are worth parsing.
 _NOTABLE = re.compile(rb'"(?:usage|error)"\s*:\s*[{"]|"finish_reason"\s*:\s*"')
 _DONE = re.compile(rb"^data: ?\[DONE\]", re.MULTILINE)
 
 
-class Chat:
+class Chat(Wire):
     name = "chat"
     path = "/chat/completions"
 
     def __init__(self) -> None:
-        self._known: Memo[bytes, Message] = Memo(2**25, lambda message: 2 * len(message.source))
+        self._known: Memo[bytes, Piece] = Memo(MEMO_BYTES, lambda message: 2 * len(message.source))
 
     def parse(self, body: bytes) -> Request:
-        fields = decoded(jsonio.split_object, body, None)
-        model = expect(field(fields, "model"), str, "model")
-        sources = decoded(jsonio.split_array, fields.get("messages", b"null"), "messages")
-        if not sources:
-            raise InvalidRequest("Invalid 'messages': expected at least one message.", "messages")
+        fields, model = read_body(body)
+        sources = history(fields, "messages")
         messages = self._known.fill(sources, lambda gaps: [_message(sources[i], f"messages[{i}]") for i in gaps])
-        stream = bool(optional(field(fields, "stream"), bool, "stream"))
-        options = optional(field(fields, "stream_options"), dict, "stream_options") or {}
-        limits = [optional(field(fields, name), int, name) for name in ("max_completion_tokens", "max_tokens")]
-        return Request(
-            body,
-            fields,
-            model,
-            messages,
-            [bytes(fields[name]) for name in _SCHEMAS if name in fields],
-            stream,
-            next((limit for limit in limits if limit and limit > 0), None),
-            86_400 if field(fields, "prompt_cache_retention") == "24h" else None,
-            hides_usage=stream and not options.get("include_usage"),
-        )
+        schemas, on_tools = read_schemas(fields, "functions", "response_format")
+        stream, options = bool(setting(fields, "stream", bool)), setting(fields, "stream_options", dict) or {}
+        output = output_limit(fields, "max_completion_tokens", "max_tokens")
+        marks, hides_usage = client_marks(fields, messages, on_tools), stream and not options.get("include_usage")
+        return Request(body, fields, model, messages, schemas, stream, output, marks, hides_usage=hides_usage)
 
     def render(self, request: Request, rewrite: Rewrite | None, model: str, ask_usage: bool) -> bytes:
-        changed = {}
-        if rewrite:
-            sources = ((request.messages[index].source, rewrite.edits.get(index)) for index in rewrite.kept)
-            changed["messages"] = jsonio.join_array(_edited(*pair) for pair in sources)
-        if model != request.model:
-            changed["model"] = jsonio.dumps(model)
-        if ask_usage:
-            options = field(request.fields, "stream_options") or {}
-            changed["stream_options"] = jsonio.dumps({**options, "include_usage": True})
-        return jsonio.join_object({**request.fields, **changed}) if changed else request.body
+        if not ask_usage:
+            return rendered(request, rewrite, model, _write)
+        options = {**(setting(request.fields, "stream_options", dict) or {}), "include_usage": True}
+        return rendered(request, rewrite, model, _write, stream_options=jsonio.dumps(options))
+
+    def mend(self, request: Request, rewrite: Rewrite | None, refusal: bytes) -> Request | None:
+        if request.hides_usage and rewrite and b"stream_options" in refusal:
+            return replace(request, hides_usage=False)
+        return thinking.mend(request, rewrite, refusal)
 
     def usage(self, reply: bytes) -> Usage | None:
-        return _usage(reply_data(reply).get("usage"))
+        return read_usage(reply_data(reply).get("usage"), "prompt_tokens")
 
     def follow(self, event: bytes, progress: Progress) -> bool:
         if _DONE.search(event):
             progress.ended = True
         elif not progress.started or _NOTABLE.search(event):
             chunk = event_data(event)
-            choices = chunk.get("choices")
-            progress.started |= isinstance(choices, list) and any(map(_has_token, choices))
+            listed = chunk.get("choices")
+            choices = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+            progress.started |= any(_has_token(each.get("delta")) for each in choices)
+            progress.complete |= any(each.get("finish_reason") for each in choices)
             progress.failed |= bool(chunk.get("error"))
-            progress.usage = _usage(chunk.get("usage")) or progress.usage
+            progress.usage = read_usage(chunk.get("usage"), "prompt_tokens") or progress.usage
             return bool(chunk.get("usage")) and not choices
         return False
 
     def error(self, error: WinnowError) -> bytes:
-        kind = "invalid_request_error" if error.status < 500 else "server_error"
-        return jsonio.dumps({"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}})
+        return jsonio.dumps({"error": error_details(error)})
 
     def error_event(self, error: WinnowError) -> bytes:
         return b"data: %b\n\n" % self.error(error)
 
 
-def _message(source: bytes, param: str) -> Message:
-    value = expect(decoded(jsonio.loads, source, param), dict, param)
-    role = _ROLES.get(expect(value.get("role"), str, f"{param}.role"))
-    if role is None:
-        raise InvalidRequest(f"Invalid value for '{param}.role': expected one of {', '.join(_ROLES)}.", f"{param}.role")
-    content, media = value.get("content"), []
-    if isinstance(content, list):
-        parts = [_part(part, f"{param}.content[{place}]") for place, part in enumerate(content)]
-        content = "\n".join(part for part in parts if isinstance(part, str))
-        media = [part for part in parts if isinstance(part, Attachment)]
-    listed = optional(value.get("tool_calls"), list, f"{param}.tool_calls") or []
-    calls = [_call(call, f"{param}.tool_calls[{place}]") for place, call in enumerate(listed)]
-    if value.get("function_call"):
-        calls.append(_call({"function": value["function_call"]}, f"{param}.function_call"))
-    return Message.of(
-        role,
-        optional(content, str, f"{param}.content") or "",
-        calls=calls,
-        attachments=media,
-        name=optional(value.get("name"), str, f"{param}.name") or "",
-        unseen=next((value[name] for name in _REASONING if isinstance(value.get(name), str)), ""),
-        source=source,
-    )
+def _message(source: bytes, param: str) -> Piece:
+    value = read_object(source, param)
+    role, draft = choice(value.get("role"), _ROLES, f"{param}.role"), Draft()
+    if "thinking_blocks" in value:
+        draft.read(optional(value["thinking_blocks"], list, f"{param}.thinking_blocks"), f"{param}.thinking_blocks")
+    draft.read(value.get("content"), f"{param}.content")
+    if role == "assistant":
+        # litellm gives the text of the thinking blocks here too.
+        draft.unseen = draft.unseen or [value[name] for name in _REASONING if isinstance(value.get(name), str)][:1]
+        for place, call in enumerate(optional(value.get("tool_calls"), list, f"{param}.tool_calls") or []):
+            _read_call(draft, call, f"{param}.tool_calls[{place}]")
+        if value.get("function_call"):
+            _read_call(draft, {"function": value["function_call"]}, f"{param}.function_call")
+    draft.marks += marks_of(value)
+    return draft.piece(Piece, role, source, optional(value.get("name"), str, f"{param}.name") or "")
 
 
-def _part(value: object, param: str) -> str | Attachment:
-    part = expect(value, dict, param)
-    kind = expect(part.get("type"), str, f"{param}.type")
-    if kind in ("text", "refusal"):
-        return expect(part.get(kind), str, f"{param}.{kind}")
-    inner = part.get(kind)
-    details = inner if isinstance(inner, dict) else {"url": inner}
-    data = str(details.get("url") or details.get("data") or details.get("file_data") or details)
-    if kind == "image_url":
-        return attachments.image(data, details.get("detail") == "low")
-    if kind == "input_audio":
-        return attachments.audio(data)
-    return attachments.file(data, str(details.get("filename") or ""))
-
-
-def _call(value: object, param: str) -> Call:
+def _read_call(draft: Draft, value: object, param: str) -> None:
     call = expect(value, dict, param)
-    kind = "custom" if "custom" in call else "function"
+    kind = "custom" if call.get("custom") else "function"
     inner = expect(call.get(kind), dict, f"{param}.{kind}")
-    arguments = inner.get("arguments", inner.get("input", ""))
-    text = arguments if isinstance(arguments, str) else jsonio.dumps(arguments).decode()
-    return Call(expect(inner.get("name"), str, f"{param}.{kind}.name"), text)
+    draft.call(expect(inner.get("name"), str, f"{param}.{kind}.name"), inner.get("arguments", inner.get("input", "")))
+    draft.marks += marks_of(call)
 
 
-def _edited(source: bytes, edit: Edit | None) -> bytes:
-    if edit is None:
-        return source
-    message = jsonio.loads(source)
-    content = (message.get("content") or "") if edit.content is None else edit.content
-    if isinstance(content, str):
-        content = edit.before + content
-    elif edit.before:
-        content = [_text(edit.before), *content]
-    if edit.after:
-        own = content if isinstance(content, list) else [_text(content)] if content else []
-        content = [*own, _text(edit.after)]
-    return jsonio.dumps({**message, "content": content})
+def _write(request: Request, kept: Sequence[int], changes: Mapping[int, Change]) -> dict[str, bytes]:
+    messages = request.messages
+    sources = [_changed(messages[i], changes[i]) if i in changes else messages[i].source for i in kept]
+    return {"messages": jsonio.join_array(sources)}
 
 
-def _text(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}
+def _changed(piece: Piece, change: Change) -> bytes:
+    message = jsonio.loads(piece.source)
+    if change.strip_thinking:
+        message.pop("thinking_blocks", None)
+        if isinstance(message.get("content"), list):
+            message["content"] = thinking.stripped(message["content"]) or ""
+    if change.edit:
+        message["content"] = edited(message.get("content"), change.edit)
+    return jsonio.dumps(message | _marking(piece, message, change.mark) if change.mark else message)
 
 
-def _has_token(choice: Any) -> bool:
-    delta = choice.get("delta") if isinstance(choice, dict) else None
+def _marking(piece: Piece, message: Json, mark: Mark) -> Json:
+    """On whatever becomes the message's last block at the provider."""
+    if mark.field == ANTHROPIC and piece.role == "tool":
+        return {mark.field: mark.value}
+    if mark.field == ANTHROPIC and piece.calls and message.get("tool_calls"):
+        return {"tool_calls": marked(message["tool_calls"], mark)}
+    return {"content": marked(parts(message.get("content")), mark) or message.get("content")}
+
+
+def _has_token(delta: Any) -> bool:
     return isinstance(delta, dict) and any(value for name, value in delta.items() if name != "role")
-
-
-def _usage(usage: Any) -> Usage | None:
-    if not (prompt := counted(usage, "prompt_tokens")):
-        return None
-    cached = counted(usage, "prompt_tokens_details", "cached_tokens")
-    written = counted(usage, "prompt_tokens_details", "cache_write_tokens")
-    cached = counted(usage, "prompt_cache_hit_tokens") if cached is None else cached
-    return Usage(prompt, cached, counted(usage, "cache_creation_input_tokens") if written is None else written, usage)

@@ -1,12 +1,14 @@
 """Reading a JSON body, with errors that name the field."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from gateway import jsonio
-from gateway.errors import InvalidRequest
+from gateway.errors import ContextOverflow, InvalidRequest
 
 T = TypeVar("T")
+
+MAX_MESSAGES = 100_000
 
 _NAMES = {str: "a string", int: "an integer", bool: "a boolean", list: "an array", dict: "an object"}
 
@@ -32,6 +34,47 @@ def optional(value: object, kind: type[T], param: str) -> T | None:
 
 def field(fields: jsonio.Fields, name: str) -> Any:
     return decoded(jsonio.loads, fields[name], name) if name in fields else None
+
+
+def setting(fields: jsonio.Fields, name: str, kind: type[T]) -> T | None:
+    return optional(field(fields, name), kind, name)
+
+
+def choice(value: object, options: Mapping[str, T], param: str) -> T:
+    if (name := expect(value, str, param)) not in options:
+        raise InvalidRequest(f"Invalid value for '{param}': expected one of {', '.join(options)}.", param)
+    return options[name]
+
+
+def read_body(body: bytes) -> tuple[jsonio.Fields, str]:
+    """The fields, unparsed, and the model."""
+    fields = decoded(jsonio.split_object, body, None)
+    return fields, expect(field(fields, "model"), str, "model")
+
+
+def read_object(source: bytes, param: str) -> dict[str, Any]:
+    return expect(decoded(jsonio.loads, source, param), dict, param)
+
+
+def history(fields: jsonio.Fields, name: str, may_be_empty: bool = False) -> list[bytes]:
+    """The elements of the conversation's array, unparsed."""
+    if name not in fields:
+        expect(None, list, name)
+    sources = decoded(jsonio.split_array, fields[name], name)
+    if not (sources or may_be_empty):
+        raise InvalidRequest(f"Invalid '{name}': expected at least one message.", name)
+    if len(sources) > MAX_MESSAGES:
+        raise ContextOverflow(
+            f"The request has {len(sources):,} messages and Winnow takes at most {MAX_MESSAGES:,}. "
+            "Shorten the conversation.",
+            name,
+        )
+    return sources
+
+
+def output_limit(fields: jsonio.Fields, *names: str) -> int | None:
+    limits = [setting(fields, name, int) for name in names]
+    return next((limit for limit in limits if limit and limit > 0), None)
 
 
 def event_data(event: bytes) -> dict[str, Any]:
