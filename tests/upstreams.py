@@ -9,6 +9,7 @@ from functools import cached_property
 
 from aiohttp import web
 
+from gateway.conversation import clean
 from gateway.text.tokens import count
 from tests.servers import serving
 
@@ -39,7 +40,7 @@ class Received:
     @cached_property
     def tokens(self):
         """The prompt's text, by OpenAI's rule of thumb. Tools and attachments are left out."""
-        return 3 + sum(3 + count(text_of(message)) for message in self.messages)
+        return 3 + sum(3 + count(clean(text_of(message))) for message in self.messages)
 
 
 def text_of(message):
@@ -107,7 +108,8 @@ def failing(status, message="It went wrong.", code=None, headers=None):
 class Upstream:
     """Any method and path is recorded, then answered by the next scripted handler, or else by `default`.
 
-    A handler is an aiohttp one, and finds the recorded request at `request["received"]`.
+    A handler is an aiohttp one, and finds the recorded request at `request["received"]`. The gateway's own
+    questions about a model's window are neither recorded nor answered.
     """
 
     def __init__(self, default):
@@ -130,6 +132,8 @@ class Upstream:
         self._script.clear()
 
     async def handle(self, request):
+        if request.headers.get("user-agent") == "winnow-probe":
+            raise web.HTTPNotFound
         request["received"] = Received(request.method, request.raw_path, request.headers, await request.read())
         self.requests.append(request["received"])
         return await (self._script.popleft() if self._script else self.default)(request)
