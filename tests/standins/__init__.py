@@ -1,0 +1,1 @@
+"""Local servers that speak and enforce a provider's wire format."""
