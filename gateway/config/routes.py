@@ -1,6 +1,7 @@
 """A route: where a model's requests go, and under which policy."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -53,7 +54,9 @@ class Route(Section):
     shadow: bool = False
 
     @model_validator(mode="after")
-    def _glob_is_single(self) -> "Route":
+    def _is_complete(self) -> "Route":
+        if self.provider == "azure" and not self.base_url:
+            raise ValueError("`provider: azure` needs a `base_url`, such as https://RESOURCE.openai.azure.com")
         if (self.upstream_model or "").count("*") > 1:
             raise ValueError("`upstream_model` may hold one *, which stands for what the route's own * matched")
         return self
@@ -86,7 +89,7 @@ def matcher(pattern: str) -> re.Pattern[str]:
     return re.compile("(.*)".join(map(re.escape, pattern.split("*"))), re.DOTALL)
 
 
-def resolve(routes: dict[str, Route], name: str) -> Target | None:
+def resolve(routes: Mapping[str, Route], name: str) -> Target | None:
     """An exact name comes before the first matching glob."""
     for pattern in [name] if name in routes else routes:
         route, found = routes[pattern], matcher(pattern).fullmatch(name)

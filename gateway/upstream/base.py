@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from gateway import jsonio
+from gateway.wire.apis import CHAT, WIRES
+from gateway.wire.base import Wire
 
 Headers = Sequence[tuple[bytes, bytes]]
 
@@ -26,6 +28,11 @@ class Outbound:
     def api(self) -> str:
         """The path without its query."""
         return self.path.partition("?")[0]
+
+    @property
+    def wire(self) -> Wire:
+        """Whose shape its errors have."""
+        return next((wire for wire in WIRES if self.path.startswith(wire.path)), CHAT)
 
 
 class Reply(Protocol):

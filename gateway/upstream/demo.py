@@ -13,12 +13,10 @@ from gateway.conversation import Message
 from gateway.errors import InvalidRequest
 from gateway.text import tokens
 from gateway.upstream.base import DONE, EVENTS, Outbound, WholeReply, event
-from gateway.wire.apis import WIRES
 from gateway.wire.base import Request
 
 _QUOTED_CHARACTERS = 70
 _LISTED_MESSAGES = 12
-_COUNT = "/count_tokens"
 
 Json = dict[str, Any]
 Answer = tuple[Json, Iterator[Json]]
@@ -26,22 +24,19 @@ Answer = tuple[Json, Iterator[Json]]
 
 
 async def send(target: Target, call: Outbound) -> WholeReply:
-    wire = next((wire for wire in WIRES if call.api in (wire.path, wire.path + _COUNT)), None)
-    if wire is None or call.method != "POST":
+    if call.api not in _ANSWERS or call.method != "POST":
         raise InvalidRequest(f"The model {target.name!r} only holds conversations, and stores nothing.", "model")
-    request = wire.parse(call.body)
-    size = await asyncio.to_thread(_size, request)
-    if call.api.endswith(_COUNT):
-        return WholeReply(jsonio.dumps({"input_tokens": size}))
+    request = call.wire.parse(call.body)
+    size = await asyncio.to_thread(prompt_size, request)
     text = _describe(request, size)
-    whole, events = _ANSWERS[wire.path](request, text, size, tokens.count(text))
+    whole, events = _ANSWERS[call.api](request, text, size, tokens.count(text))
     if not request.stream:
         return WholeReply(jsonio.dumps(whole))
     end = DONE if "choices" in whole else b""
     return WholeReply(b"".join(map(event, events)) + end, headers=[EVENTS], streamed=True)
 
 
-def _size(request: Request) -> int:
+def prompt_size(request: Request) -> int:
     return tokens.PER_REPLY + sum(map(tokens.size, request.messages)) + sum(map(tokens.schema_size, request.schemas))
 
 
@@ -86,7 +81,7 @@ def _messages(request: Request, text: str, read: int, written: int) -> Answer:
     usage = {"input_tokens": read, "output_tokens": written}
 
     def events() -> Iterator[Json]:
-        opening = {**whole, "content": [], "stop_reason": None, "usage": {**usage, "output_tokens": 0}}
+        opening: Json = {**whole, "content": [], "stop_reason": None, "usage": {**usage, "output_tokens": 0}}
         yield {"type": "message_start", "message": opening}
         yield {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}
         for word in _words(text):

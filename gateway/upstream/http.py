@@ -1,15 +1,21 @@
 """Any server that speaks the client's own API."""
 
-import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from yarl import URL
 
-from gateway.config.routes import Target
-from gateway.errors import ConfigError, UpstreamError, UpstreamTimeout
-from gateway.upstream.base import Headers, Outbound
+from gateway import jsonio
+from gateway.config.routes import Route
+from gateway.errors import InvalidRequest, UpstreamError, UpstreamTimeout
+from gateway.upstream.base import Headers, Outbound, Reply, WholeReply
+from gateway.upstream.keys import KEY_HEADERS, held_key, without_key
+from gateway.wire.apis import MESSAGES
+from gateway.wire.fields import reply_data
 
 CONNECT_TIMEOUT = 10.0
 
@@ -25,7 +31,9 @@ _HOP = {
 }
 _NOT_SENT = _HOP | {"host", "accept-encoding", "cookie", "expect", "origin", "referer", "proxy-authorization"}
 _NOT_RELAYED = {name.encode() for name in _HOP | {"date", "server", "set-cookie", "alt-svc", "proxy-authenticate"}}
-_KEYS = ("authorization", "x-api-key", "api-key")
+_CALLERS_ACCOUNT = {*KEY_HEADERS, "openai-organization", "openai-project"}
+_OWN_HEADERS = {"user-agent": "winnow-probe", "content-type": "application/json"}
+_LOOPBACK = ("localhost", "127.", "::1")
 
 
 @contextmanager
@@ -36,10 +44,24 @@ def _translated(host: str) -> Iterator[None]:
         raise UpstreamTimeout(
             f"The upstream {host} did not answer in time. Its route's `timeout` sets how long."
         ) from None
+    except (aiohttp.ClientProxyConnectionError, aiohttp.ClientHttpProxyError):
+        raise UpstreamError(f"The proxy gave no way to {host}. Check HTTPS_PROXY, HTTP_PROXY and NO_PROXY.") from None
     except aiohttp.ClientConnectorError:
         raise UpstreamError(f"Cannot connect to the upstream {host}. Check its route's `base_url`.") from None
     except aiohttp.ClientError as error:
         raise UpstreamError(f"The upstream {host} broke off or garbled its reply ({type(error).__name__}).") from None
+    except ValueError:
+        raise InvalidRequest("A header of this request holds characters that cannot be sent on.") from None
+
+
+@lru_cache(256)
+def _proxy(base_url: str) -> str | None:
+    """Looked up once: aiohttp's `trust_env` does it in a thread for every request, and sends keys from .netrc too."""
+    url = URL(base_url)
+    if (url.host or "").startswith(_LOOPBACK) or proxy_bypass(url.authority):
+        return None
+    proxy = getproxies().get(url.scheme)
+    return proxy and (proxy if "://" in proxy else f"http://{proxy}")
 
 
 class HttpReply:
@@ -59,6 +81,7 @@ class HttpReply:
             return await self._response.read()
 
     def close(self) -> None:
+        """aiohttp keeps the connection only if the whole body has come."""
         self._response.release()
 
 
@@ -68,19 +91,36 @@ class HttpUpstream:
             connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
         )
 
-    async def send(self, target: Target, call: Outbound) -> HttpReply:
+    async def send(self, route: Route, base_url: str, call: Outbound) -> Reply:
         headers = {n: v for n, v in call.headers.items() if n not in _NOT_SENT and not n.startswith("x-winnow-")}
-        if target.api_key_env:
-            if not (key := os.environ.get(target.api_key_env)):
-                raise ConfigError(f"The route for {target.name!r} needs the variable {target.api_key_env} to be set.")
-            headers = {n: v for n, v in headers.items() if n not in _KEYS} | {"authorization": f"Bearer {key}"}
-        url = URL(f"{target.base_url}{call.path}", encoded=True)
-        timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=target.timeout)
+        if key := held_key(route):
+            anthropic = call.wire is MESSAGES or (call.method == "GET" and "anthropic-version" in headers)
+            signed = {"x-api-key": key} if anthropic else {"authorization": f"Bearer {key}"}
+            headers = {n: v for n, v in headers.items() if n not in _CALLERS_ACCOUNT} | signed
+        url = URL(f"{base_url}{call.path}", encoded=True)
         with _translated(url.authority):
             response = await self._session.request(
-                call.method, url, data=call.body or None, headers=headers, timeout=timeout, allow_redirects=False
+                call.method,
+                url,
+                data=call.body or None,
+                headers=headers,
+                proxy=_proxy(base_url),
+                timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=route.timeout),
+                allow_redirects=False,
             )
-        return HttpReply(response, url.authority)
+        reply = HttpReply(response, url.authority)
+        if key and reply.status >= 400:
+            return WholeReply(without_key(await reply.read(), key), reply.status, reply.headers)
+        return reply
+
+    async def ask(
+        self, route: Route, base_url: str, path: str, body: object = None, headers: Mapping[str, str] | None = None
+    ) -> dict[str, Any]:
+        """Winnow's own question. The answer is empty unless it is a 200 with a JSON object."""
+        method, data = ("GET", b"") if body is None else ("POST", jsonio.dumps(body))
+        reply = await self.send(route, base_url, Outbound(path, {**_OWN_HEADERS, **(headers or {})}, data, method))
+        answer = await reply.read()
+        return reply_data(answer) if reply.status == 200 else {}
 
     async def close(self) -> None:
         await self._session.close()

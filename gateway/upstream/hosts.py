@@ -1,0 +1,69 @@
+"""What a route's address says about who is behind it."""
+
+from urllib.parse import urlsplit
+
+from gateway.config.routes import DEMO, Route, Target
+
+_ANTHROPIC = "https://api.anthropic.com"
+_OLLAMA = "http://127.0.0.1:11434"
+_OLLAMA_PROVIDERS = ("ollama", "ollama_chat")
+# litellm's names for servers that their users run themselves.
+_SELF_HOSTED = (None, "openai", "hosted_vllm", "lm_studio", "llamafile", *_OLLAMA_PROVIDERS)
+# Under the names that litellm's price map has for them.
+_PROVIDERS = {
+    "api.openai.com": "openai",
+    "api.anthropic.com": "anthropic",
+    "generativelanguage.googleapis.com": "gemini",
+    "api.mistral.ai": "mistral",
+    "api.deepseek.com": "deepseek",
+    "api.x.ai": "xai",
+    "api.groq.com": "groq",
+    "openrouter.ai": "openrouter",
+    "api.together.xyz": "together_ai",
+    "api.fireworks.ai": "fireworks_ai",
+    "api.cerebras.ai": "cerebras",
+    "api.deepinfra.com": "deepinfra",
+}
+
+
+def provider_of(route: Route) -> str | None:
+    host = urlsplit(route.base_url or "").hostname or ""
+    return route.provider or ("azure" if host.endswith(".openai.azure.com") else _PROVIDERS.get(host))
+
+
+def root(url: str) -> str:
+    return url.removesuffix("/v1")
+
+
+def anthropic_root(route: Route) -> str:
+    """Left to itself litellm would obey ANTHROPIC_BASE_URL, which users set to Winnow's own address."""
+    return root(route.base_url or _ANTHROPIC)
+
+
+def direct_url(route: Route, api: str) -> str | None:
+    """The base URL of an upstream that speaks `api` itself. None if the call needs translating."""
+    if route.provider is None:
+        return route.base_url
+    if route.provider in _OLLAMA_PROVIDERS:
+        return f"{root(route.base_url or _OLLAMA)}/v1"
+    if route.provider == "anthropic" and api.startswith("/messages"):
+        return f"{anthropic_root(route)}/v1"
+    return None
+
+
+def is_translated(route: Route) -> bool:
+    return route.provider not in (None, DEMO, *_OLLAMA_PROVIDERS)
+
+
+def local_url(route: Route) -> str | None:
+    """The base URL of a server that may know its own models best."""
+    if route.provider not in _SELF_HOSTED or urlsplit(route.base_url or "").hostname in _PROVIDERS:
+        return None
+    return direct_url(route, "") or route.base_url
+
+
+def looks_like_ollama(target: Target) -> bool:
+    """Without asking. One at another address, under another name, is found by asking."""
+    url = local_url(target)
+    named = target.provider in _OLLAMA_PROVIDERS or target.name.startswith("ollama/")
+    return url is not None and (named or urlsplit(url).port == urlsplit(_OLLAMA).port)

@@ -1,0 +1,191 @@
+"""Providers with an API of their own, reached through litellm. Replies and errors have the client's API's shape."""
+
+import asyncio
+import logging
+import os
+import re
+import threading
+from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cache
+from typing import Any
+from urllib.parse import unquote
+
+from gateway import jsonio
+from gateway.config.files import suggest
+from gateway.config.routes import Target
+from gateway.errors import ConfigError, ContextOverflow, InvalidRequest, UpstreamError, UpstreamTimeout, WinnowError
+from gateway.upstream.arguments import arguments, settings
+from gateway.upstream.base import DONE, EVENTS, JSON, Headers, Outbound, Reply, WholeReply, event
+from gateway.upstream.keys import without_key
+from gateway.wire.apis import CHAT
+
+# Without these litellm loads .env, and fetches its price map and its list of beta headers, as it is imported.
+_ENVIRONMENT = {
+    "LITELLM_MODE": "PRODUCTION",
+    "LITELLM_OFFLINE_MODE": "true",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+}
+_RELAYED = re.compile(r"retry-after(-ms)?|x-should-retry|(x-)?request-id|x-amzn-requestid|(x|anthropic)-ratelimit-.*")
+# litellm leaves out what a provider does not support. Without one of these the answer would be to another question.
+_ESSENTIAL = {"tools": [], "response_format": {"type": "text"}, "n": 1, "logprobs": False, "audio": None}
+_PREFIXES = re.compile(r"^((litellm\.)?\w+(Error|Exception|Timeout)\w*( \w+Error)?(:| -) )+")
+_CODES = {401: "invalid_api_key", 403: "permission_denied", 404: "not_found", 429: "rate_limit_exceeded"}
+
+
+@cache
+def load() -> Future[Any]:
+    """Starts importing litellm, which takes seconds, in a thread that does not hold up an exit."""
+    loaded: Future[Any] = Future()
+    loaded.set_running_or_notify_cancel()  # So that one impatient client cannot cancel it for all.
+
+    def run() -> None:
+        try:
+            os.environ.update(_ENVIRONMENT)
+            import litellm
+
+            litellm.drop_params = litellm.suppress_debug_info = litellm.disable_hf_tokenizer_download = True
+            logging.getLogger("LiteLLM").disabled = True  # It quotes requests.
+            loaded.set_result(litellm)
+        except Exception as error:
+            loaded.set_exception(ConfigError(f"litellm cannot be imported ({error}). Reinstall winnow-gateway."))
+
+    threading.Thread(target=run, name="litellm", daemon=True).start()
+    return loaded
+
+
+async def send(target: Target, call: Outbound) -> Reply:
+    (function, fields), own = arguments(target, call), settings(target, call)
+    litellm = load().result() if load().done() else await asyncio.wrap_future(load())
+    _check(litellm, target, function, fields)
+    for name in fields.keys() & {"response_id", "previous_response_id"}:
+        fields[name] = _providers_id(fields[name], name)
+    try:
+        result = await getattr(litellm, function)(**fields, **own)
+        headers = _relayed((getattr(result, "_hidden_params", None) or {}).get("additional_headers"))
+        if not hasattr(result, "__aiter__"):
+            return WholeReply(jsonio.dumps(_plain(result)), headers=[JSON, *headers])
+        stream = _Stream(result, [EVENTS, *headers], target, own["api_key"], DONE if call.wire is CHAT else b"")
+        await stream.open()
+        return stream
+    except Exception as raised:
+        error, headers = _error(raised, target, own["api_key"]), _relayed(_headers_of(raised))
+        if isinstance(error, UpstreamError):
+            raise error from None
+        return WholeReply(call.wire.error(error), error.status, [JSON, *headers])
+
+
+async def close() -> None:
+    if load.cache_info().currsize and load().done() and not load().exception():
+        await load().result().close_litellm_async_clients()
+
+
+def _check(litellm: Any, target: Target, function: str, fields: Mapping[str, Any]) -> None:
+    provider = target.provider or ""
+    if provider not in litellm.provider_list:
+        known = [getattr(name, "value", name) for name in litellm.provider_list]
+        raise ConfigError(
+            f"The route for {target.name!r} has the unknown provider '{provider}'; {suggest(provider, known)}"
+        )
+    wanted = [name for name, default in _ESSENTIAL.items() if fields.get(name, default) != default]
+    if wanted and function == "acompletion":
+        supported = litellm.get_supported_openai_params(target.model, provider) or wanted
+        if name := next((name for name in wanted if name not in supported), None):
+            raise InvalidRequest(f"The model {target.name!r} does not support '{name}'.", name)
+    stored = fields.keys() & {"response_id", "previous_response_id", "conversation"}
+    if stored and not litellm.utils.ProviderConfigManager.get_provider_responses_api_config(provider, target.model):
+        raise InvalidRequest(f"{provider} stores no responses. Send the whole conversation in 'input'.", min(stored))
+
+
+def _providers_id(response_id: object, param: str) -> str:
+    """litellm wraps an id together with a provider's name, and would take the client's word for that provider."""
+    from litellm.responses.utils import ResponsesAPIRequestUtils
+
+    bare = unquote(str(response_id))
+    while (inner := ResponsesAPIRequestUtils.decode_responses_api_response_id(bare)["response_id"]) != bare:
+        bare = inner
+    if not re.fullmatch(r"[\w-]+", bare, re.ASCII):
+        raise InvalidRequest(f"Invalid '{param}': this is not the id of a response.", param)
+    return bare
+
+
+class _Stream:
+    status = 200
+    streamed = True
+
+    def __init__(self, source: Any, headers: Headers, target: Target, key: str | None, end: bytes) -> None:
+        self.headers, self._source, self._target, self._key, self._end = headers, source, target, key, end
+        self._items, self._first = aiter(source), b""
+        self._closing: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        """For some providers litellm makes the call only when it is read, and a refusal must keep its status."""
+        try:
+            self._first = _event(await anext(self._items))
+        except BaseException:
+            self.close()
+            raise
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        yield self._first
+        try:
+            async for item in self._items:
+                yield _event(item)
+        except Exception as raised:
+            error = _error(raised, self._target, self._key)
+            raise (error if isinstance(error, UpstreamError) else UpstreamError(str(error))) from None
+        yield self._end
+
+    async def read(self) -> bytes:
+        return b"".join([chunk async for chunk in self.chunks()])
+
+    def close(self) -> None:
+        self._closing = self._closing or asyncio.create_task(self._close())
+
+    async def _close(self) -> None:
+        with suppress(Exception):
+            await self._source.aclose()
+
+
+def _plain(value: Any) -> Any:
+    return value.model_dump(mode="json", warnings=False) if hasattr(value, "model_dump") else value
+
+
+def _event(item: Any) -> bytes:
+    if isinstance(item, bytes | str):
+        return item if isinstance(item, bytes) else item.encode()
+    data = item.model_dump(mode="json", exclude_none=True, warnings=False) if hasattr(item, "model_dump") else item
+    if data.get("object") == "chat.completion.chunk":
+        # OpenAI's usage chunk has no choices, and each other chunk a `finish_reason`, if only null.
+        choices = [{"finish_reason": None, **choice} for choice in data["choices"]]
+        empty = "usage" in data and not any(choice["delta"] or choice["finish_reason"] for choice in choices)
+        data["choices"] = [] if empty else choices
+    return event(data)
+
+
+def _headers_of(error: Exception) -> Any:
+    response = getattr(error, "response", None)
+    return getattr(error, "litellm_response_headers", None) or getattr(response, "headers", None)
+
+
+def _relayed(headers: Mapping[str, object] | None) -> Headers:
+    named = {name.lower().removeprefix("llm_provider-"): str(value) for name, value in (headers or {}).items()}
+    return [(name.encode(), value.encode()) for name, value in named.items() if _RELAYED.fullmatch(name)]
+
+
+def _error(raised: Exception, target: Target, key: str | None) -> WinnowError:
+    litellm = load().result()
+    if isinstance(raised, litellm.Timeout | TimeoutError):
+        return UpstreamTimeout(f"{target.provider} did not answer in time. Its route's `timeout` sets how long.")
+    status = getattr(raised, "status_code", None)
+    if isinstance(raised, litellm.APIConnectionError) or not isinstance(status, int) or status < 400:
+        return UpstreamError(f"The call to {target.provider} failed or broke off ({type(raised).__name__}).")
+    text = _PREFIXES.sub("", str(getattr(raised, "message", raised)).partition("\nTraceback")[0])
+    message = without_key(text.encode(errors="replace"), key).decode()
+    if isinstance(raised, litellm.ContextWindowExceededError):
+        return ContextOverflow(message)
+    error = WinnowError(message)
+    error.status, error.code = status, _CODES.get(status, InvalidRequest.code if status < 500 else UpstreamError.code)
+    return error
