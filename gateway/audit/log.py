@@ -8,13 +8,13 @@ from gateway import jsonio
 from gateway.audit.facts import Facts
 from gateway.audit.metrics import Metrics
 from gateway.audit.outlets import Files, Stream
+from gateway.audit.reading import FOLDER
 from gateway.audit.record import Record, record
 from gateway.audit.wording import console_line
 from gateway.config.audit import AuditSettings
 
 logger = logging.getLogger("winnow")
 
-FOLDER = "audit"
 STDOUT, STDERR = 1, 2
 CONSOLE_PAUSE = 0.05
 

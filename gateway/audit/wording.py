@@ -10,6 +10,10 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def dollars(amount: float | None, estimated: bool = False) -> str:
     if amount is None:
         return UNKNOWN

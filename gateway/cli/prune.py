@@ -1,0 +1,47 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gateway.cli.options import ConfigPath
+
+
+def prune(
+    file: Annotated[Path, typer.Argument(help="A request or a list of messages, as JSON; - for standard input.")],
+    model: Annotated[str | None, typer.Option(help="Whose route and window apply. Default: the request's.")] = None,
+    policy: Annotated[str | None, typer.Option(help="A policy's name or file. Default: the route's.")] = None,
+    budget: Annotated[str | None, typer.Option(help="The most prompt tokens to forward, such as 8k.")] = None,
+    config: ConfigPath = None,
+) -> None:
+    """Print a request as Winnow would forward it, and a summary on standard error."""
+    import time
+
+    from gateway import jsonio
+    from gateway.audit.explanation import tally, verdicts
+    from gateway.audit.record import outline
+    from gateway.audit.wording import saving
+    from gateway.cli.terms import Terms, forgetful_pruner, named_policy
+    from gateway.cli.transcripts import NO_MODEL, read_entries
+    from gateway.config.settings import load_config
+    from gateway.errors import InvalidRequest
+    from gateway.upstream.dispatch import remote_models
+
+    settings, entries = load_config(config), read_entries(file)
+    with remote_models(settings) as remote:
+        pruner = forgetful_pruner(remote)
+        for entry in entries:
+            terms = Terms.of(settings, model or entry.model or NO_MODEL, budget)
+            chosen = named_policy(settings, policy or terms.target.policy)
+            try:
+                pruned = pruner.prune(terms.order(entry.request, chosen, entry.time or time.time()))
+            except InvalidRequest as error:
+                raise InvalidRequest(f"{entry.place}: {error}") from None
+            pruner.settle(pruned, None)
+            fields = jsonio.split_object(entry.wire.render(entry.request, pruned.rewrite, entry.request.model, False))
+            if not entry.model:
+                del fields["model"]
+            typer.echo(bytes(fields["messages"]) if entry.form == "list" else jsonio.join_object(fields))
+            conversation, plan = pruned.conversation, pruned.plan
+            messages = tally(verdicts(outline(conversation, plan)))
+            summary = f"{chosen.name}: {saving(conversation.total, plan.tokens)}; messages: {messages}; {plan.reason}"
+            typer.echo(summary, err=True)

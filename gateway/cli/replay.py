@@ -1,0 +1,60 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gateway.cli.options import ConfigPath
+
+DEFAULT_MODEL = "gpt-5"
+DEFAULT_POLICIES = ("auto", "dycp", "acm", "recent")
+
+
+def replay(
+    files: Annotated[
+        list[Path],
+        typer.Argument(help="Request logs or message lists, in JSON or JSON Lines, or a ChatGPT export."),
+    ],
+    model: Annotated[
+        str | None,
+        typer.Option(help=f"Whose prices and window apply. Default: each request's own, else {DEFAULT_MODEL}."),
+    ] = None,
+    policy: Annotated[
+        list[str] | None,
+        typer.Option(help="A policy's name or file; may be repeated. Default: the route's own and the light ones."),
+    ] = None,
+    budget: Annotated[str | None, typer.Option(help="The most prompt tokens to forward, such as 8k.")] = None,
+    gap: Annotated[float, typer.Option(min=0, help="Seconds between turns, where the file gives no times.")] = 30,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    config: ConfigPath = None,
+) -> None:
+    """Show what each policy would save on your own conversations. Nothing is sent anywhere."""
+    import json
+    from dataclasses import asdict
+
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from gateway.cli.simulation import Outcome, as_text, turns
+    from gateway.cli.terms import Terms, forgetful_pruner, named_policy
+    from gateway.cli.transcripts import read_entries
+    from gateway.config.settings import load_config
+
+    settings, pruner = load_config(config), forgetful_pruner()
+    entries = [(entry, model or entry.model or DEFAULT_MODEL) for file in files for entry in read_entries(file)]
+    terms = {name: Terms.of(settings, name, budget) for name in dict.fromkeys(name for _, name in entries)}
+    asked = [name for names in policy or () for name in names.split(",")]
+    references = ["off", *(asked or [*(each.target.policy for each in terms.values()), *DEFAULT_POLICIES])]
+    policies = {each.fingerprint: each for each in (named_policy(settings, name) for name in references)}.values()
+    for each in policies:
+        pruner.load(each)
+    requests = list(turns(((entry, terms[name]) for entry, name in entries), gap))
+    outcomes, console = [Outcome(each.name) for each in policies], Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4) as progress:
+        # Turn by turn for all the policies, so that a message is analysed once and is still in memory for the next.
+        for turn in progress.track(requests, description="Replaying"):
+            for outcome, each in zip(outcomes, policies, strict=True):
+                outcome.add(pruner, each, turn)
+    if as_json:
+        typer.echo(json.dumps({"models": list(terms), "policies": list(map(asdict, outcomes))}, indent=2))
+    else:
+        typer.echo(as_text(outcomes, terms.values()))
