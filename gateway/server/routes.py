@@ -7,7 +7,7 @@ from fastapi.exception_handlers import http_exception_handler
 from starlette.exceptions import HTTPException
 
 from gateway.errors import InvalidRequest, WinnowError
-from gateway.server import models, monitoring, passthrough
+from gateway.server import counting, models, monitoring, passthrough, responses
 from gateway.wire.apis import CHAT
 
 
@@ -30,7 +30,7 @@ def other_routes() -> FastAPI:
         error.status = 404
         return error_response(error, {})
 
-    for router in (monitoring.router, models.router, passthrough.router):
+    for router in (monitoring.router, models.router, counting.router, responses.router, passthrough.router):
         app.include_router(router)
     return app
 

@@ -21,6 +21,7 @@ _FAILURES = ("response.failed", "error")
 # Pruning speaks of messages, whatever the API.
 _PARAMS: dict[str | None, str] = {"messages": "input"}
 _NOTABLE = re.compile(rb'"(?:response\.(?:completed|incomplete|failed)|error)"')
+_BLANK_LINE = re.compile(rb"\n\r?\n")
 
 
 class Responses(Wire):
@@ -70,6 +71,14 @@ class Responses(Wire):
         """The API's own error event is flat, but the SDK raises only for one with an `error` object."""
         details = error_details(error)
         return b"event: error\ndata: %b\n\n" % jsonio.dumps({**details, "type": "error", "error": details})
+
+
+def response_id(reply: bytes) -> str | None:
+    """From a whole reply, or from some whole events of a stream."""
+    whole = [reply_data(reply)] if reply.lstrip().startswith(b"{") else []
+    responses = whole or (event_data(event).get("response") for event in _BLANK_LINE.split(reply))
+    ids = (response.get("id") for response in responses if isinstance(response, dict))
+    return next((each for each in ids if isinstance(each, str)), None)
 
 
 def _input(fields: jsonio.Fields) -> list[bytes]:

@@ -1,7 +1,7 @@
 """Claude's signed thinking. Newer models refuse a block once anything before it has changed, as after a cut.
 
-`drop_block` has the provider ignore just those blocks. It needs no memory of earlier requests, leaves the messages'
-bytes and an open tool round alone, and keeps any thinking that is still valid. Stripping every block is the last resort.
+`drop_block` has the provider ignore such blocks. It needs no memory of earlier requests, and leaves the messages' bytes
+and an open tool round alone. Stripping every block is the last resort.
 """
 
 import re
