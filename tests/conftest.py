@@ -9,6 +9,17 @@ from gateway.store.memory import NoStore
 from gateway.text.lexicon import load_lexicon
 
 
+def pytest_configure():
+    """A developer's own keys, store and data folder must neither change a test nor be changed by one."""
+    for name in [name for name in os.environ if name.startswith("WINNOW_")]:
+        del os.environ[name]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_home(tmp_path_factory):
+    os.environ["WINNOW_HOME"] = str(tmp_path_factory.mktemp("default-home"))
+
+
 def need(present, reason):
     """Skips on a user's machine, and fails in CI."""
     if not present:

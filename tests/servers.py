@@ -78,16 +78,19 @@ def winnow(*args):
     return [sys.executable, "-m", "gateway", *map(str, args)]
 
 
-@contextmanager
 def running_gateway(home, config, *args, env=None):
     """`winnow serve` in a process of its own. `config` is what config.yaml holds, and names only loopback hosts."""
     home.mkdir(parents=True, exist_ok=True)
     (home / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
-    port = free_port()
-    command = winnow("serve", "--config", home / "config.yaml", "--port", port, *args)
+    return running(home, winnow("serve", "--config", home / "config.yaml", *args), {**os.environ, **(env or {})})
+
+
+@contextmanager
+def running(home, command, env, cwd=None):
+    """`command` serves, and is given a free port."""
+    port, environment = free_port(), {**env, "WINNOW_HOME": str(home)}
     with (home / "output.txt").open("ab") as output:
-        environment = {**os.environ, "WINNOW_HOME": str(home), **(env or {})}
-        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+        process = subprocess.Popen([*command, f"--port={port}"], env=environment, cwd=cwd, stdout=output, stderr=output)
     gateway = Gateway(f"http://127.0.0.1:{port}", home, process)
     try:
         eventually(gateway.is_up, 180)

@@ -18,16 +18,24 @@ SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.
 _COUNTS = {"": 1, "k": 10**3, "m": 10**6}
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
-_QUANTITY = re.compile(r"\s*(\d{1,3}(?:[,_ ]\d{3})+|\d+(?:\.\d+)?)\s*([a-z]*)\s*")
+# Not 128.000, which is a thousand times more in much of the world.
+_QUANTITY = re.compile(r"\s*(?![1-9]\d{0,2}\.\d{3}\s*$)(\d{1,3}(?:[,_\s]\d{3})+|\d+(?:\.\d+)?)\s*([a-z]*)\s*")
+# For pydantic's kinds of error whose own words speak of Python.
+_PROBLEMS = {
+    "missing": "this key is required; add it",
+    "model_type": "expected `key: value` lines, indented under it",
+    "dict_type": "expected `name:` lines, indented under it",
+    "tuple_type": "expected a list, such as [one, two]",
+}
 
 
 def _quantity(value: object, units: Mapping[str, float], example: str) -> object:
-    if not isinstance(value, str | bool):
+    if not isinstance(value, str):
         return value
-    found = _QUANTITY.fullmatch(str(value).lower())
+    found = _QUANTITY.fullmatch(value.lower())
     if not found or found[2] not in units:
         raise ValueError(f"expected a value such as {example}")
-    return round(float(re.sub("[,_ ]", "", found[1])) * units[found[2]], 6)
+    return round(float(re.sub(r"[,_\s]", "", found[1])) * units[found[2]], 6)
 
 
 def count(value: object) -> object:
@@ -36,8 +44,7 @@ def count(value: object) -> object:
 
 
 def _word(value: object) -> object:
-    """YAML reads a bare `off` as false."""
-    return "off" if value is False else value.strip().lower() if isinstance(value, str) else value
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 Tokens = Annotated[int, BeforeValidator(count), Field(gt=0)]
@@ -72,31 +79,67 @@ class Section(BaseModel):
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML lets the second of two equal keys win in silence."""
+    """Leaves values as text, for their fields to read: to YAML 1.1 `off` is false, `1.10` is 1.1 and `0100` is 64."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """PyYAML lets the second of two equal keys win in silence."""
+        node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
             if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                raise _GivenTwice(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+        return node
+
+
+class _GivenTwice(yaml.MarkedYAMLError):
+    pass
 
 
 S = TypeVar("S", bound=Section)
 
 
 def read(path: Path, section: type[S]) -> S:
+    if (value := _parse(path)) is None:
+        raise ConfigError(f"{path}: the file is empty")
     try:
-        return section.model_validate(yaml.load(path.read_bytes(), _Loader))
+        return section.model_validate(value)
+    except ValidationError as error:
+        raise ConfigError("\n".join(f"{path}: {_problem(details)}" for details in error.errors())) from None
+
+
+def _parse(path: Path) -> object:
+    try:
+        source = path.read_bytes()
+        return yaml.load(source, _Loader)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "Check the indentation (spaces, not tabs), and quote a name that starts with *."
-        raise ConfigError(f"{path}{line}: {error.problem}. {hint}") from None
+        raise ConfigError(f"{path}{line}: {error.problem}. {_hint(error, source)}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
-    except ValidationError as error:
-        problems = [(".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")) for e in error.errors()]
-        raise ConfigError("\n".join(f"{path}: {key or 'top level'}: {text}" for key, text in problems)) from None
+    except RecursionError:
+        raise ConfigError(f"{path}: it is nested too deeply") from None
+
+
+def _hint(error: yaml.MarkedYAMLError, source: bytes) -> str:
+    if isinstance(error, _GivenTwice):
+        return "Remove one."
+    if b"```" in source:
+        return "Remove the ``` lines around it."
+    if "\N{NO-BREAK SPACE}".encode() in source:
+        return "The file has non-breaking spaces, as text copied from a web page does. Replace them with plain ones."
+    return "Check the indentation (spaces, not tabs), and quote a name that starts with *."
+
+
+def _problem(error: Mapping[str, Any]) -> str:
+    text = _PROBLEMS.get(error["type"]) or error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if error["type"] == "literal_error":
+        choices = re.findall("'(.+?)'", error["ctx"]["expected"])
+        text = f"unknown value; {suggest(str(error['input']), choices)}"
+    return f"{'.'.join(map(str, error['loc'])) or 'top level'}: {text}"
