@@ -20,7 +20,7 @@ from gateway.upstream.catalog import Catalog
 from gateway.upstream.dispatch import Upstreams
 from gateway.wire.base import Wire
 
-OVERFLOW_RETRIES = 3
+RETRIES = 3
 
 
 class Pipeline:
@@ -31,10 +31,10 @@ class Pipeline:
         facts = exchange.facts
         target, order = await self._order(wire, exchange)
         while True:
-            pruned, body = await self._plan(wire, exchange, target, order)
-            reply = await self._upstreams.send(target, Outbound(wire.path + exchange.query, exchange.headers, body))
+            pruned, call = await self._plan(wire, exchange, target, order)
+            reply = await self._upstreams.send(target, call)
             try:
-                if reply.status < 400 or not (again := await self._retry(pruned, target, reply, facts.retries)):
+                if reply.status < 400 or not (again := await self._retry(wire, pruned, target, reply, facts.retries)):
                     settle = partial(self._settle, facts, target, pruned)
                     await relay(exchange, wire, reply, _asks_usage(target, pruned), settle)
                     return
@@ -42,7 +42,7 @@ class Pipeline:
                 reply.close()
             order, facts.retries = again, facts.retries + 1
 
-    async def prepare(self, wire: Wire, exchange: Exchange) -> tuple[Target, Pruned, bytes]:
+    async def prepare(self, wire: Wire, exchange: Exchange) -> tuple[Target, Pruned, Outbound]:
         """What `handle` would forward, and where. Nothing is settled, so it leaves no mark on the conversation."""
         target, order = await self._order(wire, exchange)
         return target, *await self._plan(wire, exchange, target, order)
@@ -58,21 +58,24 @@ class Pipeline:
         model = await self._catalog.describe(target)
         return target, Order(request, policy, model, _budget(exchange, target), scope, facts.time)
 
-    async def _plan(self, wire: Wire, exchange: Exchange, target: Target, order: Order) -> tuple[Pruned, bytes]:
+    async def _plan(self, wire: Wire, exchange: Exchange, target: Target, order: Order) -> tuple[Pruned, Outbound]:
         facts, pruned = exchange.facts, await self._planner.prune(order, exchange.facts)
         facts.conversation, facts.plan = pruned.conversation, pruned.plan
         rewrite = None if target.shadow else pruned.rewrite
         body = wire.render(order.request, rewrite, target.model, _asks_usage(target, pruned))
+        headers = wire.headers(order.request, rewrite, target.model, exchange.headers)
         facts.overhead_ms = exchange.elapsed_ms()
-        return pruned, body
+        return pruned, Outbound(wire.path + exchange.query, headers, body)
 
-    async def _retry(self, pruned: Pruned, target: Target, reply: Reply, retries: int) -> Order | None:
+    async def _retry(self, wire: Wire, pruned: Pruned, target: Target, reply: Reply, retries: int) -> Order | None:
         """The order to try next, if the upstream's error is one that Winnow can mend. The client retries the rest."""
         order, request, body = pruned.order, pruned.order.request, await reply.read()
-        if target.shadow or order.policy.algorithm == "off" or request.history_upstream or retries >= OVERFLOW_RETRIES:
+        if target.shadow or retries >= RETRIES:
             return None
-        if _asks_usage(target, pruned) and reply.status in (400, 422) and b"stream_options" in body:
-            return replace(order, request=replace(request, hides_usage=False))
+        if reply.status in (400, 422) and (mended := wire.mend(request, pruned.rewrite, body)):
+            return replace(order, request=mended)
+        if order.policy.algorithm == "off" or request.history_upstream:
+            return None
         if self._catalog.overflowed(target, pruned.plan.tokens, request.output, reply.status, body):
             return replace(order, model=await self._catalog.describe(target))
         return None

@@ -4,13 +4,12 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
 from gateway.audit.facts import Facts
 from gateway.errors import ContextOverflow, described
-from gateway.model import Bill, Usage
+from gateway.model import Usage
 from gateway.pruner import Order, Pruned, Pruner
 from gateway.store.buffered import BufferedStore
 
@@ -22,14 +21,11 @@ T = TypeVar("T")
 SMALL_BODY = 2**18
 # From here on even a known history takes long, and an unseen one seconds.
 HUGE_BODY = 2**21
-# Seconds that an answer waits for its plan to reach the other workers.
-SHARE_TIMEOUT = 0.25
 
 
 class Planner:
-    def __init__(self, pruner: Pruner, store: BufferedStore, shared: bool) -> None:
-        """`shared` says that a conversation's next request may go to another process."""
-        self._pruner, self._store, self._shared = pruner, store, shared
+    def __init__(self, pruner: Pruner, store: BufferedStore) -> None:
+        self._pruner, self._store = pruner, store
         # Apart, so that neither huge requests nor slow models can take every thread from ordinary ones.
         self._ordinary = ThreadPoolExecutor(8, "ordinary")
         self._huge = ThreadPoolExecutor(2, "huge")
@@ -53,23 +49,21 @@ class Planner:
             cause = f"it passed its `deadline` of {order.policy.deadline:g} s" if late else described(error)
             logger.warning("Policy %s gave no plan for %s: %s", order.policy.name, facts.request_id, cause)
         else:
-            facts.fallback = "store" if self._store.failing else None
+            if self._store.failing:
+                facts.fallback = facts.fallback or "store"
             return pruned
         if facts.shadow:
             order = replace(order, budget=None, model=replace(order.model, window=None, max_input=None))
         return await _on(self._pool(order.request.body), lambda: self._pruner.fall_back(order))
 
     async def settle(self, pruned: Pruned, usage: Usage | None, facts: Facts) -> None:
-        """Returns once any worker can find the plan, or the store has had its chance."""
+        """The conversation's next request may go to another worker, which must find this one's plan."""
         try:
             facts.bill = self._pruner.settle(pruned, usage)
         except Exception as error:
-            facts.bill = Bill()
             logger.warning("The plan for %s was not kept: %s", facts.request_id, described(error))
-        if self._shared and pruned.lineage and not self._store.failing:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(SHARE_TIMEOUT):
-                    await asyncio.shield(asyncio.wrap_future(self._store.flush()))
+        if pruned.lineage:
+            await self._store.share()
 
     def close(self) -> None:
         for pool in (self._ordinary, self._huge, self._models):

@@ -95,11 +95,12 @@ async def _stream(exchange: Exchange, wire: Wire, reply: Reply, hide_usage: bool
         await exchange.start(reply.status, reply.headers)
         async for chunk in reply.chunks():
             await forward(events.feed(chunk))
-        # A last event may lack its blank line. It is sent on only if it is the one that ends the stream.
+        # The last event may lack its blank line.
         wire.follow(bytes(events.rest), progress)
-        if not (progress.ended or progress.failed):
+        if not (progress.ended or progress.failed or progress.complete):
             raise UpstreamError("The upstream ended its stream before the answer was complete.")
-        await forward([bytes(events.rest) + b"\n\n"] if events.rest.strip() else [])
+        await forward([bytes(events.rest)])
+        await conclude(None)
     except UpstreamError as error:
         if not settled:
             await conclude(error)

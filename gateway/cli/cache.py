@@ -5,7 +5,13 @@ import typer
 
 from gateway.cli.options import ConfigPath
 
-_KINDS = {"static": "message indexes", "plan": "plans", "vector": "embeddings", "summary": "summaries"}
+_KINDS = {
+    "static": "message indexes",
+    "plan": "plans",
+    "vector": "embeddings",
+    "summary": "summaries",
+    "response": "response ids",
+}
 
 
 def cache(

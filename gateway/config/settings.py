@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 import platformdirs
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from gateway.config.audit import AuditSettings
 from gateway.config.files import SHIPPED, Section, read, suggest
@@ -22,8 +22,6 @@ MAX_MODEL_NAME = 512
 
 
 class _File(Section):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
     defaults: Route = Route()
     models: dict[str, Route]
     policies: tuple[Reference, ...] = ()
@@ -68,7 +66,8 @@ class Config:
 
 def home() -> Path:
     """Where caches and the audit log live."""
-    return Path(os.environ.get("WINNOW_HOME") or platformdirs.user_data_dir("winnow")).expanduser()
+    # diskcache expands variables in the path that it is given, so everything else must too.
+    return Path(os.path.expandvars(os.environ.get("WINNOW_HOME") or platformdirs.user_data_dir("winnow"))).expanduser()
 
 
 def load_config(path: Path | None = None) -> Config:

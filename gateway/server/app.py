@@ -8,11 +8,12 @@ from starlette.types import Receive, Scope, Send
 from gateway.config.settings import Config
 from gateway.errors import Unauthorised, WinnowError
 from gateway.exchange import Exchange
+from gateway.server import responses
 from gateway.server.access import ANONYMOUS, Access
 from gateway.server.endpoint import PREFIX, Endpoint, open_exchange, refuse, wire_at
 from gateway.server.routes import error_response, other_routes
 from gateway.server.services import Services, open_services
-from gateway.wire.apis import WIRES
+from gateway.wire.apis import RESPONSES, WIRES
 from gateway.wire.base import Wire
 
 # Makes a browser ask for the key, and send it with the dashboard's own requests.
@@ -20,14 +21,13 @@ _ASK_FOR_KEY = {"www-authenticate": 'Basic realm="Winnow"'}
 
 
 class Gateway:
-    """An ASGI application. `address` is the one it listens on, and `shared` says that it is one of several workers."""
+    """An ASGI application. `address` is the one it listens on, and `workers` says that it is one of several workers."""
 
-    def __init__(
-        self, config: Config, address: str, shared: bool = False, ready: Callable[[], None] = lambda: None
-    ) -> None:
-        self._config, self._shared, self._ready = config, shared, ready
+    def __init__(self, config: Config, address: str, workers: bool, ready: Callable[[], None]) -> None:
+        self._config, self._workers, self._ready = config, workers, ready
         self._access, self._others = Access(config, address), other_routes()
         self._pruned = {PREFIX + wire.path: Endpoint(wire.name, partial(_prune, wire)) for wire in WIRES}
+        self._pruned[PREFIX + RESPONSES.path] = Endpoint(RESPONSES.name, responses.create)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -58,7 +58,7 @@ class Gateway:
     async def _live(self, scope: Scope, receive: Receive, send: Send) -> None:
         await receive()
         try:
-            async with open_services(self._config, self._shared) as services:
+            async with open_services(self._config, self._workers) as services:
                 scope["state"]["services"] = self._others.state.services = services
                 self._ready()
                 await send({"type": "lifespan.startup.complete"})
@@ -67,11 +67,6 @@ class Gateway:
             await send({"type": "lifespan.startup.failed", "message": str(error)})
         else:
             await send({"type": "lifespan.shutdown.complete"})
-
-
-def create_app(config: Config) -> Gateway:
-    """For one process that listens on loopback."""
-    return Gateway(config, "127.0.0.1")
 
 
 async def _prune(wire: Wire, services: Services, exchange: Exchange) -> None:

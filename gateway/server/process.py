@@ -90,7 +90,7 @@ def _application(path: Path, address: str, greeting: str | None) -> ASGIApp:
         if greeting:
             print(greeting, file=sys.stderr)
 
-    return Gateway(load_config(path), address, shared=not greeting, ready=ready)
+    return Gateway(load_config(path), address, workers=not greeting, ready=ready)
 
 
 def _listen(config: Config, host: str, port: int) -> socket.socket:

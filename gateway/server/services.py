@@ -11,6 +11,7 @@ from gateway.config.settings import Config, home
 from gateway.pipeline import Pipeline
 from gateway.planner import Planner
 from gateway.pruner import Pruner
+from gateway.store.buffered import BufferedStore
 from gateway.store.opening import open_store
 from gateway.text.tokens import encoding
 from gateway.upstream.catalog import Catalog
@@ -22,26 +23,27 @@ class Services:
     """Routes find this at `request.app.state.services`."""
 
     config: Config
+    store: BufferedStore
     upstreams: Upstreams
     audit: AuditLog
     pipeline: Pipeline
 
 
 @asynccontextmanager
-async def open_services(config: Config, shared: bool) -> AsyncIterator[Services]:
-    """`shared` says that there are other workers. Behind a store that is not local there may always be."""
+async def open_services(config: Config, workers: bool) -> AsyncIterator[Services]:
+    """`workers` says that this is one of several."""
     async with AsyncExitStack() as stack:
-        store = open_store(config.store, home())
+        store = open_store(config.store, home(), workers)
         stack.callback(store.close)
         audit = AuditLog(config.audit, home())
         stack.callback(audit.close)
         upstreams = Upstreams(config)
         stack.push_async_callback(upstreams.close)
         pruner = Pruner(store, home() / "cache", upstreams.remote)
-        planner = Planner(pruner, store, shared or not store.local)
+        planner = Planner(pruner, store)
         stack.callback(planner.close)
         encoding()
         for name in sorted(config.in_use):
             await asyncio.to_thread(pruner.load, config.policies[name])
         threading.Thread(target=pruner.warm, daemon=True).start()
-        yield Services(config, upstreams, audit, Pipeline(config, planner, upstreams, Catalog(upstreams)))
+        yield Services(config, store, upstreams, audit, Pipeline(config, planner, upstreams, Catalog(upstreams)))

@@ -1,10 +1,12 @@
 """A backend made safe to use from a request: writes wait in memory, and a fault is only a miss."""
 
+import asyncio
 import logging
 import threading
 import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 
 from gateway.errors import StoreError
 from gateway.store.base import Backend, Entry
@@ -21,12 +23,16 @@ RETRY = 1.0
 TIDY = 60.0
 # Bytes that may wait to be written. What comes beyond them is not kept.
 MAX_PENDING = 2**25
+# Seconds that an answer waits for what it has put to reach the other workers.
+SHARE_TIMEOUT = 0.25
 
 _CHECKSUM = 4
 
 
 class BufferedStore:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, workers: bool = False) -> None:
+        """`workers` says that other processes on this machine serve the same clients."""
+        self._shared = workers or not backend.local
         self.local, self.failing = backend.local, False
         self._backend, self._closing = backend, False
         self._pending: dict[str, Entry] = {}
@@ -65,6 +71,13 @@ class BufferedStore:
         self._hurry.set()
         self._work.set()
         return written
+
+    async def share(self) -> None:
+        """Returns once any worker or replica can read what has been put, or the backend has had its chance."""
+        if self._shared and not self.failing:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(SHARE_TIMEOUT):
+                    await asyncio.shield(asyncio.wrap_future(self.flush()))
 
     def close(self) -> None:
         self._closing = True

@@ -44,6 +44,8 @@ _EXPIRE = "DELETE FROM Cache WHERE expire_time < :now"
 _EVICT = "DELETE FROM Cache WHERE rowid IN (SELECT rowid FROM Cache ORDER BY store_time LIMIT :count)"
 # These say nothing against the file itself.
 _PASSING = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")
+# A mapped file that shrinks kills the process that reads it.
+_PRAGMAS = {"sqlite_mmap_size": 0, "sqlite_secure_delete": 1}
 _INDEX_BYTES = 2**15
 
 
@@ -86,13 +88,15 @@ class DiskBackend:
         blob = b"".join([entry.value for entry in entries.values()])
         with self._watched():
             cache = self._open()
-            with cache._transact() as (sql, _):
-                sql(_WRITE, {"now": time.time(), "index": jsonio.dumps(index).decode(), "blob": blob})
-                sql(_EXPIRE, {"now": time.time()})
+            cache._sql(_WRITE, {"now": time.time(), "index": jsonio.dumps(index).decode(), "blob": blob})
+            cache._sql(_EXPIRE, {"now": time.time()})
             while (volume := cache.volume()) > self._max_size:
                 excess = math.ceil(len(cache) * (1 - LOW_WATER * self._max_size / volume))
                 if not cache._sql(_EVICT, {"count": excess}).rowcount:
                     break
+            if not entries:
+                # When idle: SQLite's own log still holds what was deleted.
+                cache._sql("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def clear(self) -> None:
         """Whoever has the files open sees that they are gone, and starts new ones."""
@@ -134,8 +138,7 @@ class DiskBackend:
             self._damaged, folder = None, self._file.parent
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             folder.chmod(0o700)
-            # A mapped file that shrinks kills the process that reads it.
-            self._cache = diskcache.Cache(folder, WRITE_TIMEOUT, _Inert, size_limit=self._max_size, sqlite_mmap_size=0)
+            self._cache = diskcache.Cache(folder, WRITE_TIMEOUT, _Inert, size_limit=self._max_size, **_PRAGMAS)
             self._opened = self._identity()
         return self._cache
 
@@ -156,7 +159,7 @@ class DiskBackend:
                 if self._opened and self._index.stat().st_size < _INDEX_BYTES:
                     os.truncate(self._index, _INDEX_BYTES)
             yield identity
-        except (OSError, diskcache.Timeout) as error:
+        except OSError as error:
             raise self._failure(error) from None
         except StoreError:
             raise
@@ -167,4 +170,4 @@ class DiskBackend:
             raise self._failure(error) from None
 
     def _failure(self, error: Exception) -> StoreError:
-        return StoreError(f"The cache in {self.place} cannot be used ({str(error) or 'it is locked'}).")
+        return StoreError(f"The cache in {self.place} cannot be used ({error}).")

@@ -20,5 +20,5 @@ def open_backend(settings: StoreSettings, home: Path) -> Backend:
     return RedisBackend(settings.redis_url)
 
 
-def open_store(settings: StoreSettings, home: Path) -> BufferedStore:
-    return BufferedStore(open_backend(settings, home))
+def open_store(settings: StoreSettings, home: Path, workers: bool = False) -> BufferedStore:
+    return BufferedStore(open_backend(settings, home), workers)
