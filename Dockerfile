@@ -1,6 +1,6 @@
 # docker build -t winnow .
 # docker build -t winnow:neural --target neural .
-ARG BASE=python:3.13-slim
+ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1

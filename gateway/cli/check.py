@@ -11,8 +11,8 @@ def check(
 ) -> None:
     """Validate the configuration and its policies.
 
-    It prints where each model goes, its window and price, and the size at which its pruning starts. It calls no
-    upstream.
+    It prints where each model goes, its window and price, and the size at which its pruning starts. It loads the
+    models that its policies need, and calls no upstream.
     """
     from gateway.cli.overview import overview
     from gateway.config.settings import load_config

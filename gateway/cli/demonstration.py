@@ -21,6 +21,7 @@ from gateway.audit.record import Record
 from gateway.audit.wording import percent
 from gateway.cli.bakery import Story, bakery
 from gateway.errors import WinnowError
+from gateway.text.lexicon import load_lexicon
 
 _CONFIG = "models: {demo: {provider: demo}}\n"
 _HOST = "127.0.0.1"
@@ -33,6 +34,8 @@ def demonstrate() -> None:
     story = bakery()
     typer.echo("Starting a gateway with the built-in demo model...\n", err=True)
     with tempfile.TemporaryDirectory(prefix="winnow-demo-") as folder:
+        # The gateway would build it while serving, and on a slow machine forward the first request whole meanwhile.
+        load_lexicon(Path(folder) / "cache")
         with _gateway(Path(folder)) as port:
             sizes = {policy: _ask(port, story, policy) for policy in _LABELS if policy != "recent"}
             _ask(port, story, "recent", budget=sizes["auto"])
@@ -84,6 +87,8 @@ def _ask(port: int, story: Story, policy: str, budget: int | None = None) -> int
         reply = response.read().decode()
     if response.status != 200:
         raise WinnowError(f"The demo's gateway answered {response.status}: {reply}")
+    if cause := response.headers["x-winnow-fallback"]:
+        raise WinnowError(f"The demo's gateway could not prune under {policy} ({cause}). Try again.")
     return int(response.headers["x-winnow-tokens-out"])
 
 

@@ -6,10 +6,13 @@ from collections.abc import Iterator, Sequence
 
 from gateway.config.policy import Policy
 from gateway.config.routes import DEMO, Target
-from gateway.config.settings import Config
+from gateway.config.settings import Config, home
 from gateway.errors import ConfigError
 from gateway.model import Model
-from gateway.upstream.catalog import known_model
+from gateway.pruner import Pruner
+from gateway.store.memory import NoStore
+from gateway.upstream.dispatch import remote_models
+from gateway.upstream.known import known_model
 
 _SCREEN = 100
 
@@ -25,9 +28,18 @@ def overview(config: Config, names: Sequence[str]) -> Iterator[str]:
         yield f"{textwrap.fill(', '.join(titles), _SCREEN, break_on_hyphens=False)}\n{description}"
     if unset := sorted({t.api_key_env for t in targets if t.api_key_env and not os.environ.get(t.api_key_env)}):
         raise ConfigError(f"{config.path}: api_key_env: set {', '.join(unset)} in the gateway's environment")
+    _load_models(config)
     if any("*" in target.name for target in targets):
         yield "Under a glob, each model has its own window and price. `winnow check NAME` shows them."
-    yield f"Policies: {', '.join(config.policies)}\n{config.path} is valid."
+    yield f"Policies: {', '.join(sorted(config.policies))}\n{config.path} is valid."
+
+
+def _load_models(config: Config) -> None:
+    """As the server does at its start, so that one that is missing shows here."""
+    with remote_models(config) as remote:
+        pruner = Pruner(NoStore(), home() / "cache", remote)
+        for name in sorted(config.in_use):
+            pruner.load(config.policies[name])
 
 
 def _own_target(config: Config, pattern: str) -> Target:

@@ -19,7 +19,8 @@ def chat_servers(new_home):
             "defaults": {"base_url": upstream.url, "policy": "dycp", "context_window": "1m", "price": {"input": 2}},
             "models": {
                 "large": {},
-                "small": {"context_window": SMALL_WINDOW, "policy": "recent"},
+                # Named like one of OpenAI's, so that no margin is left for another tokenizer.
+                "small": {"context_window": SMALL_WINDOW, "policy": "recent", "upstream_model": "gpt-small"},
                 "alias": {"upstream_model": "the-real-name"},
                 "capped": {"budget": 1500, "policy": "recent"},
                 "own": {"policy": "frugal.yaml"},

@@ -34,8 +34,8 @@ def test_a_request_that_needs_no_pruning_is_forwarded_byte_for_byte(post, upstre
     assert upstream.last.body == sent
 
 
-def test_off_forwards_a_long_request_whole_whatever_the_window(post, upstream):
-    sent = body(chat(100), "small")
+def test_off_forwards_a_long_request_whole_whatever_the_budget(post, upstream):
+    sent = body(chat(100), "capped")
     assert tokens(post(sent, policy="off"), "saved") == 0
     assert upstream.last.body == sent
 

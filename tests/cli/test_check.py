@@ -7,9 +7,9 @@ from typer.testing import CliRunner
 from gateway.cli.main import app
 from gateway.config.files import SHIPPED
 from gateway.config.settings import load_config
-from gateway.errors import ConfigError, UnknownModel
+from gateway.errors import ConfigError, UnknownModel, WinnowError
 from gateway.pruner import Order
-from gateway.upstream.catalog import known_model
+from gateway.upstream.known import known_model
 from gateway.wire.apis import CHAT
 from tests.chat.asking import body
 from tests.conversations import chat
@@ -75,6 +75,12 @@ def test_an_unset_key_variable_fails_the_check(check, monkeypatch):
     monkeypatch.delenv("TEAM_KEY", raising=False)
     with pytest.raises(ConfigError, match="api_key_env: set TEAM_KEY"):
         check({"m": {"api_key_env": "TEAM_KEY"}})
+
+
+def test_a_policy_whose_model_cannot_be_had_fails_the_check(check, tmp_path):
+    (tmp_path / "mine.yaml").write_text("encoder: {kind: remote, model: unrouted}")
+    with pytest.raises(WinnowError, match="unrouted"):
+        check({"m": {"policy": "mine.yaml"}})
 
 
 def test_a_name_without_a_route_fails_the_check(check):

@@ -1,11 +1,13 @@
 """Configuration and policy files: read as people write them, or refused with the file, the key and a fix."""
 
 import codecs
+import re
 
 import pytest
 
 from gateway.config.files import SHIPPED
 from gateway.config.policy import built_in, load_policy
+from gateway.config.routes import Route
 from gateway.config.settings import load_config
 from gateway.errors import ConfigError
 
@@ -177,3 +179,10 @@ def test_a_policy_file_cannot_take_a_built_in_name(load):
 def test_each_algorithm_is_a_built_in_policy_file(name, tmp_path):
     assert built_in()[name] == SHIPPED / "policies" / f"{name}.yaml"
     assert load_policy(name, tmp_path).algorithm == name
+
+
+def test_the_manuals_example_loads_and_its_table_has_every_route_key(load):
+    page = (SHIPPED / "docs" / "configuration.md").read_text(encoding="utf-8")
+    assert load(page.split("```yaml")[1].split("```")[0]).target("local").context_window == 32_000
+    table = page.split("## Route keys")[1].split("##")[0]
+    assert set(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == set(Route.model_fields)
