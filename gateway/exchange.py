@@ -1,7 +1,8 @@
 """One client's request, and the means to answer it."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,11 +25,19 @@ class Exchange:
     facts: Facts
     body: bytes = b""
     began: float = field(default_factory=time.perf_counter)
+    waited_ms: float = 0.0
     answering: bool = False
     recorded: bool = False
 
     def elapsed_ms(self) -> float:
         return round((time.perf_counter() - self.began) * 1000, 2)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For time that is the upstream's and no overhead, as when it loads a model to say how large its window is."""
+        before = self.elapsed_ms()
+        yield
+        self.waited_ms += self.elapsed_ms() - before
 
     def record(self) -> None:
         """Writes the audit line, once. That comes before the answer's end, so that no finished request lacks one."""

@@ -55,7 +55,8 @@ class Pipeline:
         policy = self._config.policy(exchange.headers.get("x-winnow-policy") or target.policy)
         facts.routed, facts.policy, facts.shadow = True, policy.name, target.shadow
         scope = digest(facts.client.encode(), target.name.encode(errors="replace"))
-        model = await self._catalog.describe(target)
+        with exchange.waiting():
+            model = await self._catalog.describe(target)
         return target, Order(request, policy, model, _budget(exchange, target), scope, facts.time)
 
     async def _plan(self, wire: Wire, exchange: Exchange, target: Target, order: Order) -> tuple[Pruned, Outbound]:
@@ -64,7 +65,7 @@ class Pipeline:
         rewrite = None if target.shadow else pruned.rewrite
         body = wire.render(order.request, rewrite, target.model, _asks_usage(target, pruned))
         headers = wire.headers(order.request, rewrite, target.model, exchange.headers)
-        facts.overhead_ms = exchange.elapsed_ms()
+        facts.overhead_ms = round(exchange.elapsed_ms() - exchange.waited_ms, 2)
         return pruned, Outbound(wire.path + exchange.query, headers, body)
 
     async def _retry(self, wire: Wire, pruned: Pruned, target: Target, reply: Reply, retries: int) -> Order | None:
@@ -76,9 +77,9 @@ class Pipeline:
             return replace(order, request=mended)
         if order.policy.algorithm == "off" or request.history_upstream:
             return None
-        if self._catalog.overflowed(target, pruned.plan.tokens, request.output, reply.status, body):
-            return replace(order, model=await self._catalog.describe(target))
-        return None
+        text_only = not any(pruned.conversation.messages[index].attachments for index in pruned.plan.kept)
+        model = self._catalog.overflowed(target, pruned.plan.tokens, request.output, reply.status, body, text_only)
+        return replace(order, model=model) if model else None
 
     async def _settle(self, facts: Facts, target: Target, pruned: Pruned, usage: Usage | None) -> None:
         facts.usage = usage

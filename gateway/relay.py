@@ -16,6 +16,8 @@ Settle = Callable[[Usage | None], Awaitable[None]]
 MAX_EVENT = 2**26
 
 _EVENT_END = re.compile(rb"\n\r?\n|\r\r")
+_NAME = re.compile(rb"[\w!#$%&'*+.^`|~-]+")
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 class Events:
@@ -39,7 +41,7 @@ class Events:
 
 async def relay(exchange: Exchange, wire: Wire, reply: Reply, hide_usage: bool, settle: Settle) -> None:
     """`settle` is called for an accepted request before the client sees the end, and so before its next request."""
-    _check_status(reply)
+    _check_head(reply)
     if reply.streamed and reply.status < 300:
         await _stream(exchange, wire, reply, hide_usage, settle)
         return
@@ -54,7 +56,7 @@ async def relay(exchange: Exchange, wire: Wire, reply: Reply, hide_usage: bool, 
 
 async def relay_raw(exchange: Exchange, reply: Reply) -> None:
     """For a reply that Winnow has no need to read."""
-    _check_status(reply)
+    _check_head(reply)
     await exchange.start(reply.status, reply.headers)
     async for chunk in reply.chunks():
         await exchange.write(chunk)
@@ -62,8 +64,10 @@ async def relay_raw(exchange: Exchange, reply: Reply) -> None:
     await exchange.write(b"", more=False)
 
 
-def _check_status(reply: Reply) -> None:
-    """A client that was shown a redirect would follow it with its keys, and around the gateway."""
+def _check_head(reply: Reply) -> None:
+    if not all(_NAME.fullmatch(name) and not _CONTROL.search(value) for name, value in reply.headers):
+        raise UpstreamError("The upstream garbled the headers of its reply.")
+    # A client that was shown a redirect would follow it with its keys, and around the gateway.
     if reply.status // 100 not in (2, 4, 5):
         raise UpstreamError(
             f"The upstream answered with status {reply.status}, and Winnow follows no redirect. "

@@ -126,13 +126,12 @@ def test_a_million_tokens_with_images_are_pruned_while_small_requests_are_answer
 
 
 TEXT = {"type": "text", "text": "Look at this. " * 5, "cache_control": {"type": "ephemeral"}}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,a", "detail": "low"}}
 SCHEMA = {"name": "read", "parameters": {"type": "object"}}
 TURNS = [*history(2), user("And now?")]
 SOUND = {
     "chat/completions": {
-        "messages": [SYSTEM, user([TEXT, {"type": "image_url", "image_url": {"url": "data:,a", "detail": "low"}}])]
-        + tool_round("c", "read", {"path": "a"}, "result")
-        + TURNS,
+        "messages": [SYSTEM, user([TEXT, IMAGE]), *tool_round("c", "read", {"path": "a"}, "result"), *TURNS],
         "tools": [{"type": "function", "function": SCHEMA}],
         "stream_options": {"include_usage": False},
         "max_tokens": 5,
@@ -233,6 +232,6 @@ def test_ten_thousand_bad_bodies_give_no_fault_and_no_hang(gateway, upstream):
 
     before = len(gateway.audit())
     asyncio.run(run())
-    assert not faults, (len(faults), faults[0], set(line.split(": ")[-1] for line in gateway.output().splitlines()))
+    assert not faults, (len(faults), faults[0], gateway.output()[-2000:])
     assert min(statuses[200], statuses[400]) > BAD_BODIES / 5
     assert len(gateway.audit()) - before == BAD_BODIES
