@@ -6,8 +6,6 @@ python -m bench.answers locomo --base-url https://api.openai.com/v1 --model gpt-
 """
 
 import argparse
-import gzip
-import json
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +19,7 @@ import numpy as np
 import openai
 
 from bench.scores import f1, interval, rouge_l, shown
+from bench.suites import SHARED, read_suite
 from gateway.text.tokens import PER_MESSAGE, count
 from tests.conversations import assistant, user
 from tests.servers import running_gateway, serving
@@ -59,11 +58,6 @@ class Probe:
         if self.budget and arm not in chosen:
             headers["x-winnow-budget"] = str(self.budget)
         return [self.system, *chosen.get(arm, self.history), user(self.question)], headers
-
-
-def read_suite(shared, name):
-    with gzip.open(shared / "suites" / f"{name}.jsonl.gz") as lines:
-        return list(map(json.loads, lines))
 
 
 def locomo(conversations, budget):
@@ -130,7 +124,7 @@ def table(results, groups, baseline):
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", choices=ARMS)
-    parser.add_argument("--shared", type=Path, default=Path("../shared"), help="the folder that holds suites/")
+    parser.add_argument("--shared", type=Path, default=SHARED, help="the folder that holds suites/")
     parser.add_argument("--sample", type=int, default=150, help="how many questions")
     parser.add_argument("--arms", nargs="+", help="none, last, evidence, full, or the name of a built-in policy")
     parser.add_argument("--against", help="the arm that the others are compared with")

@@ -36,7 +36,8 @@ class Abstracts:
             first, *rest = _pieces([part for line in lines for part in _parts(line, capacity - 1)], capacity)
             if not rest:
                 return self._condensed(scope, first, tokens)
-            lines = [self._condensed(scope, text, min(tokens, int(capacity * _PIECE_SHARE))) for text in (first, *rest)]
+            each = min(tokens, int(capacity * _PIECE_SHARE))
+            lines = [summary for text in (first, *rest) if (summary := self._condensed(scope, text, each))]
         return "\n".join(lines)
 
     def prepare(self, scope: bytes, lines: Sequence[str], tokens: int) -> None:
@@ -70,7 +71,7 @@ class ModelSummariser:
     scope: bytes = field(repr=False)
 
     def summarise(self, messages: Sequence[Message], tokens: int) -> str:
-        return self.abstracts.write(self.scope, _transcript(messages), tokens)
+        return self.abstracts.write(self.scope, _transcript(messages), tokens) if tokens > 0 else ""
 
     def prepare(self, messages: Sequence[Message], tokens: int) -> None:
         self.abstracts.prepare(self.scope, _transcript(messages), tokens)
