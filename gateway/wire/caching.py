@@ -47,7 +47,8 @@ def new_marks(request: Request, rewrite: Rewrite) -> dict[int, Mark]:
         elif before:
             moved[kept[before - 1]] = mark.field
     wanted = dict.fromkeys(reversed(rewrite.breakpoints), ANTHROPIC) | dict(reversed(moved.items()))
-    taken = {min(index, kept[-1]) if index == count else index for index in staying}
+    # The request's own mark stands on its last message.
+    taken = {min(index, count - 1) for index in staying}
     free = [index for index in wanted if index not in taken][: max(0, MOST_MARKS - len(staying))]
     return {index: _like_the_next(placed, index, wanted[index]) for index in free}
 
