@@ -71,7 +71,7 @@ class Planner:
 
     async def _prune(self, order: Order) -> Pruned:
         policy, body = order.policy, order.request.body
-        if policy.light and self._store.local and len(body) < HUGE_BODY and len(body) < 16_000:
+        if self._store.local and len(body) < HUGE_BODY and self._pruner.is_quick(order):
             return self._pruner.prune(order)
         if not policy.light:
             # Outside the deadline: a policy named only in a header loads its models on first use.
