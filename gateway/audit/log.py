@@ -44,7 +44,7 @@ class AuditLog:
             self._console.write(console_line(entry).encode())
         # Shared counters are files, and opening one can fail.
         with suppress(OSError):
-            self.metrics.count(entry)
+            self.metrics.count(entry, facts.routed)
 
     def close(self) -> None:
         for outlet in (*self._outlets, self._console):

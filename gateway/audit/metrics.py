@@ -10,8 +10,10 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from gateway.audit.record import Record
 from gateway.audit.sharing import VARIABLE
 
-# Clients choose model names. One becomes a label once an upstream has answered for it, up to this many a worker.
+# Clients choose model names, so a worker makes labels of only so many. Names that match a route but that no upstream
+# has served can take only the first few places, and cannot crowd out real models.
 MAX_MODELS = 100
+MAX_UNSERVED = 20
 OTHER = "other"
 _LABELS = ("model", "policy", "mode")
 _OVERHEAD = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
@@ -56,15 +58,15 @@ class Metrics:
         self._fallbacks = Counter("winnow_fallbacks", "Plans not made by the policy.", ["reason"], registry=registry)
         self.lost = Counter("winnow_audit_lost_records", "Audit records that were not written.", registry=registry)
 
-    def count(self, record: Record) -> None:
+    def count(self, record: Record, routed: bool) -> None:
         served, model = record.served, record.model or OTHER
-        if served and len(self._models) < MAX_MODELS:
+        if routed and len(self._models) < (MAX_MODELS if served else MAX_UNSERVED):
             self._models.add(model)
         labels = model if model in self._models else OTHER, record.policy or "", "shadow" if record.shadow else "live"
         self._requests(*labels, record.status).inc()
         if record.fallback:
             self._fallbacks.labels(record.fallback).inc()
-        if not served:
+        if not (served and record.plan):
             return
         series = self._series(*labels)
         amounts = record.tokens_in, record.tokens_out, record.cached_tokens, record.cost, record.cost_without

@@ -39,6 +39,7 @@ _RECORDS = f"""
            status < 300 OR ttft_ms IS NOT NULL OR cost IS NOT NULL AS served,
            if(shadow, tokens_in, tokens_out) AS sent, if(shadow, cost_without, cost) AS paid
     FROM %s WHERE NOT readable OR time >= $since"""
+# A call that is only passed through has no tokens, and is left out of times and prices.
 # An aggregate's FILTER would read better than these conditionals, and makes a large report a third slower.
 _FIGURES = {
     "requests": "count(*)",
@@ -63,8 +64,8 @@ _FIGURES = {
     "shadow_cost_without": "sum(if(shadow, cost_without, NULL))",
     "shadow_cost_saved": "sum(if(shadow, cost_without - cost, NULL))",
     "lost_records": "coalesce(sum(lost), 0)",
-    "ttft": f"quantile_cont(ttft_ms, {[p / 100 for p in PERCENTILES]})",
-    "overhead": f"quantile_cont(if(served, overhead_ms, NULL), {[p / 100 for p in PERCENTILES]})",
+    "ttft": f"quantile_cont(if(tokens_in > 0, ttft_ms, NULL), {[p / 100 for p in PERCENTILES]})",
+    "overhead": f"quantile_cont(if(served AND tokens_in > 0, overhead_ms, NULL), {[p / 100 for p in PERCENTILES]})",
 }
 _SELECTED = ", ".join(f'{sql} AS "{name}"' for name, sql in _FIGURES.items())
 

@@ -2,7 +2,7 @@
 
 from gateway.audit.queries import PERCENTILES, Report, Row
 from gateway.audit.tables import table
-from gateway.audit.wording import UNKNOWN, counted, dollars, milliseconds, percent
+from gateway.audit.wording import UNKNOWN, counted, dollars, milliseconds, money_saved, percent
 
 MOST_ROWS = 100
 NAME_WIDTH = 48
@@ -31,7 +31,7 @@ def _summary(report: Report) -> list[tuple[str, str]]:
     if total["shadow_requests"]:
         tokens = f"{total['shadow_tokens_saved']:,} tokens"
         share = percent(total["shadow_tokens_saved"], total["shadow_tokens_in"])
-        money = _saved(total["shadow_cost_saved"], total["shadow_cost_without"])
+        money = money_saved(total["shadow_cost_saved"], total["shadow_cost_without"])
         requests = counted(total["shadow_requests"], "request")
         lines.append(("Shadow", f"{requests} went whole; would have saved {tokens} ({share}), money: {money}"))
     hits = total["cache_hit_share"]
@@ -55,12 +55,8 @@ def _money(total: Row) -> list[tuple[str, str]]:
     if total["unpriced_requests"]:
         parts.append(f"price {UNKNOWN} for {total['unpriced_requests']:,}")
     saved, without = total["cost_saved"], dollars(total["cost_without"], estimated=True)
-    outcome = f"{_saved(abs(saved), total['cost_without'])} against {without} without Winnow, net of caching"
+    outcome = f"{money_saved(abs(saved), total['cost_without'])} against {without} without Winnow, net of caching"
     return [("Cost", ", ".join(parts)), ("Money lost" if saved < 0 else "Money saved", outcome)]
-
-
-def _saved(saved: float | None, without: float | None) -> str:
-    return f"{dollars(saved, estimated=True)} ({percent(saved, without)})" if without else dollars(saved)
 
 
 def _group(row: Row, shadowed: bool) -> list[str]:
@@ -68,14 +64,14 @@ def _group(row: Row, shadowed: bool) -> list[str]:
     cost = dollars(row["cost"], estimated=row["estimated_requests"] > 0)
     would = percent(row["shadow_tokens_saved"], row["shadow_tokens_in"])
     if row["shadow_requests"]:
-        would = f"{would} of tokens, {dollars(row['shadow_cost_saved'], estimated=True)}"
+        would = f"{would} of tokens, {money_saved(row['shadow_cost_saved'], row['shadow_cost_without'])}"
     return [
         name if len(name) <= NAME_WIDTH else f"{name[: NAME_WIDTH - 3]}...",
         f"{row['requests']:,}",
         f"{row['tokens_in']:,}",
         percent(row["tokens_saved"], row["tokens_in"]),
         f"{cost} + {UNKNOWN}" if row["cost"] is not None and row["unpriced_requests"] else cost,
-        _saved(row["cost_saved"], row["cost_without"]),
+        money_saved(row["cost_saved"], row["cost_without"]),
         *[would] * shadowed,
         percent(row["cache_hit_share"]),
         "-" if row["ttft_p50_ms"] is None else f"{milliseconds(row['ttft_p50_ms'])} ms",

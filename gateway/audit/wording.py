@@ -17,9 +17,15 @@ def counted(number: int, noun: str) -> str:
 def dollars(amount: float | None, estimated: bool = False) -> str:
     if amount is None:
         return UNKNOWN
-    size = abs(amount)
-    figure = f"{size:,.2f}" if size >= 1 or not size else f"{size:.4f}" if size >= 0.001 else f"{size:.6f}"
-    return f"{'~' * estimated}{'-' * (amount < 0)}${figure}"
+    places = 2 if amount >= 0.1 or not amount else 4 if amount >= 0.001 else 6
+    return f"{'~' * estimated}${amount:,.{places}f}"
+
+
+def money_saved(saved: float | None, without: float | None) -> str:
+    """Always an estimate, since the request that it is compared with was never sent."""
+    if saved is None or not without:
+        return dollars(saved)
+    return f"{dollars(abs(saved), estimated=True)}{' lost' * (saved < 0)} ({percent(abs(saved), without)})"
 
 
 def percent(part: float | None, whole: float | None = 1) -> str:

@@ -14,8 +14,6 @@ def prune(
     config: ConfigPath = None,
 ) -> None:
     """Print a request as Winnow would forward it, and a summary on standard error."""
-    import time
-
     from gateway import jsonio
     from gateway.audit.explanation import tally, verdicts
     from gateway.audit.record import outline
@@ -33,7 +31,7 @@ def prune(
             terms = Terms.of(settings, model or entry.model or NO_MODEL, budget)
             chosen = named_policy(settings, policy or terms.target.policy)
             try:
-                pruned = pruner.prune(terms.order(entry.request, chosen, entry.time or time.time()))
+                pruned = pruner.prune(terms.order(entry.request, chosen, time=0))
             except InvalidRequest as error:
                 raise InvalidRequest(f"{entry.place}: {error}") from None
             pruner.settle(pruned, None)

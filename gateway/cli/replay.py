@@ -23,7 +23,9 @@ def replay(
         typer.Option(help="A policy's name or file; may be repeated. Default: the route's own and the light ones."),
     ] = None,
     budget: Annotated[str | None, typer.Option(help="The most prompt tokens to forward, such as 8k.")] = None,
-    gap: Annotated[float, typer.Option(min=0, help="Seconds between turns, where the file gives no times.")] = 30,
+    gap: Annotated[
+        float | None, typer.Option(min=0, help="Seconds between turns. Default: the file's times, else 30.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     config: ConfigPath = None,
 ) -> None:

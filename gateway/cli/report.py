@@ -48,8 +48,9 @@ def report(
     elif groups:
         typer.echo(as_text(found, by))
     else:
-        unreadable = f" Lines that are not audit records: {found.unreadable_lines:,}." * bool(found.unreadable_lines)
-        typer.echo(f"No requests in {', '.join(map(str, places))}{f' since {since}' * bool(since)}.{unreadable}")
+        typer.echo(f"No requests in {', '.join(map(str, places))}{f' since {since}' * bool(since)}.")
+    if found.unreadable_lines and (as_json or as_csv or not groups):
+        typer.echo(f"Left out {found.unreadable_lines:,} line(s) that are torn, or not one JSON record.", err=True)
 
 
 def places_of(logs: list[Path] | None) -> list[Path]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gateway.audit.tables import table
-from gateway.audit.wording import UNKNOWN, counted, dollars, percent
+from gateway.audit.wording import UNKNOWN, counted, dollars, money_saved, percent
 from gateway.cli.terms import Terms
 from gateway.cli.transcripts import Entry
 from gateway.config.policy import Policy
@@ -14,6 +14,7 @@ from gateway.pruner import Pruner
 
 # A request is known again in a later one by this many messages before its last, which a client may rewrite.
 _ANCHOR = 8
+DEFAULT_GAP = 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,18 +59,22 @@ class Outcome:
             self.cost, self.cost_without = (self.cost or 0) + bill.cost, (self.cost_without or 0) + bill.cost_without
 
 
-def turns(entries: Iterable[tuple[Entry, Terms]], gap: float) -> Iterator[Turn]:
-    """Each request once. In a log every request repeats those before it, and those are not sent again."""
+def turns(entries: Iterable[tuple[Entry, Terms]], gap: float | None) -> Iterator[Turn]:
+    """Each request once. In a log every request repeats those before it, and those are not sent again.
+
+    `gap` overrides the files' own times.
+    """
     replayed: set[bytes] = set()
+    step = DEFAULT_GAP if gap is None else gap
     for entry, terms in entries:
         messages = entry.request.messages
         lengths = _lengths(messages)
         earlier = range(len(lengths) - 2, -1, -1) if replayed else ()
         first = next((n + 1 for n in earlier if _anchor(messages, lengths[n]) in replayed), 0)
-        start = 0 if entry.time is None else entry.time - gap * (len(lengths) - 1)
-        time = start + gap * (first - 1)
+        sent, times = (entry.time(), entry.times) if gap is None else (None, ())
+        time = step * first if sent is None else sent - step * (len(lengths) - first)
         for length in lengths[first:]:
-            time = (entry.times and entry.times[length - 1]) or time + gap
+            time = (times and times[length - 1]) or time + step
             yield Turn(entry, length, time, terms)
         replayed.add(_anchor(messages, lengths[-1]))
 
@@ -92,7 +97,7 @@ def _anchor(messages: Sequence[Message], length: int) -> bytes:
 def as_text(outcomes: Sequence[Outcome], terms: Iterable[Terms]) -> str:
     first, headings = outcomes[0], ("policy", "tokens sent", "saved", "bill", "saved", "too long")
     heading = [counted(first.requests, "request"), *map(_described, terms)]
-    notes = ["Bills are estimates, of input only and net of prompt caching. A negative saving is a loss."]
+    notes = ["Bills are estimates, of input only and net of prompt caching."]
     if any(outcome.too_long for outcome in outcomes):
         notes.append("Too long: requests that do not fit the model's window, or cannot be cut to the budget.")
     if first.unpriced_requests:
@@ -114,6 +119,6 @@ def _described(terms: Terms) -> str:
 
 def _row(outcome: Outcome) -> tuple[str, ...]:
     cost, without = outcome.cost, outcome.cost_without
-    saved = "-" if cost is None or not without else f"{dollars(without - cost)} ({percent(without - cost, without)})"
+    saved = money_saved(None if cost is None or without is None else without - cost, without)
     tokens = f"{outcome.tokens_out:,}", percent(outcome.tokens_in - outcome.tokens_out, outcome.tokens_in)
-    return outcome.policy, *tokens, dollars(cost), saved, f"{outcome.too_long:,}"
+    return outcome.policy, *tokens, dollars(cost, estimated=True), saved, f"{outcome.too_long:,}"

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from gateway import jsonio
 from gateway.cli.chatgpt import exported
@@ -40,14 +40,30 @@ class Entry:
     wire: Wire
     request: Request
     form: Literal["request", "list"]
-    time: float | None = None
-    """When a logged request was sent."""
+    stamp: object = None
+    """When a logged request was sent, as the file has it."""
     times: Sequence[float | None] = ()
     """When each message was written, if the file says."""
 
     @property
     def model(self) -> str | None:
         return None if self.request.model == NO_MODEL else self.request.model
+
+    def time(self) -> float | None:
+        """Only the gaps between times matter, so one with no zone is taken for UTC."""
+        if self.stamp is None:
+            return None
+        text = str(self.stamp).strip()
+        try:
+            if text.replace(".", "", 1).isdecimal():
+                return float(text) / (1000 if float(text) > _MILLISECONDS else 1)
+            moment = datetime.fromisoformat(text)
+        except ValueError:
+            raise InvalidRequest(
+                f"{self.place}: the time {text[:40]!r} is neither Unix seconds nor like 2027-01-04T09:30:00Z. "
+                "Give --gap to leave the file's times aside."
+            ) from None
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def read_entries(path: Path) -> list[Entry]:
@@ -83,18 +99,22 @@ def _texts(path: Path, name: str) -> list[str]:
 
 def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
     """Each JSON value with its first line, however many lines it takes."""
-    decoder, start, end, line = json.JSONDecoder(), 0, 0, 1
+    decoder, start, end, line = json.JSONDecoder(parse_constant=_refuse), 0, 0, 1
     while found := _VALUE.search(text, end):
         line, start = line + text.count("\n", start, found.start()), found.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             place = f"{name}, line {error.lineno}, column {error.colno}"
-            advice = "JSON has no comments, trailing commas or single quotes; is the file complete?"
+            advice = "Remove any comment, code fence or trailing comma, and check that the file is complete."
             raise InvalidRequest(f"{place}: this is not JSON ({error.msg.removesuffix(' at')}). {advice}") from None
-        except (RecursionError, ValueError):
-            raise InvalidRequest(f"{name}, line {line}: it is nested too deeply, or has a huge number") from None
+        except (RecursionError, ValueError) as error:
+            raise InvalidRequest(f"{name}, line {line}: {error}") from None
         yield line, value
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not a number that JSON has")
 
 
 def _is_message(value: object) -> bool:
@@ -125,7 +145,7 @@ def _entry(value: Any, place: str) -> Entry | None:
     inner = next((value[key] for key in _WRAPPERS if key in value), None)
     for body in (value, json.loads(inner) if isinstance(inner, str) and inner.startswith("{") else inner):
         if isinstance(body, dict) and ("messages" in body or "input" in body):
-            return Entry(place, *_parsed(body), "request", _time(value))
+            return Entry(place, *_parsed(body), "request", next(filter(None, map(value.get, _TIMES)), None))
     raise ValueError(f"{_EXPECTED}; this has {', '.join(map(ascii, list(value)[:8])) or 'no keys'}")
 
 
@@ -141,20 +161,3 @@ def _is_anthropic(body: dict[str, Any]) -> bool:
     contents = [message.get("content") for message in messages if isinstance(message, dict)]
     blocks = (block for content in contents if isinstance(content, list) for block in content)
     return "system" in body or any(isinstance(b, dict) and b.get("type") in _ANTHROPIC_BLOCKS for b in blocks)
-
-
-def _time(value: dict[str, Any]) -> float | None:
-    """Only the gaps between times matter, so one with no zone is taken for UTC."""
-    key, stamp = next(((key, value[key]) for key in _TIMES if value.get(key)), ("", None))
-    if stamp is None:
-        return None
-    try:
-        number = float(stamp)
-        return number / 1000 if number > _MILLISECONDS else number
-    except (TypeError, ValueError, OverflowError):
-        pass
-    try:
-        moment = datetime.fromisoformat(str(stamp).strip())
-    except ValueError:
-        raise ValueError(f"`{key}` is {stamp!r:.40}; expected Unix seconds, or a time like 2027-01-04T09:30Z") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -21,8 +21,8 @@ const duration = (ms) => (ms == null ? "–" : ms < 1000 ? `${+ms.toPrecision(ms
 function dollars(amount, estimated = false) {
   if (amount == null) return "unknown";
   const size = Math.abs(amount);
-  const digits = size >= 0.1 || !size ? { minimumFractionDigits: 2, maximumFractionDigits: 2 } : { maximumSignificantDigits: 2 };
-  return `${estimated ? "~" : ""}${amount < 0 ? "−" : ""}$${size.toLocaleString("en-US", digits)}`;
+  const digits = size >= 0.1 || !size ? { minimumFractionDigits: 2, maximumFractionDigits: 2 } : { minimumSignificantDigits: 2, maximumSignificantDigits: 2 };
+  return `${estimated ? "~" : ""}$${size.toLocaleString("en-US", digits)}${amount < 0 ? " lost" : ""}`;
 }
 
 async function fetched(suffix) {
@@ -77,14 +77,14 @@ function showFigures(total) {
     html("div", {}, html("dt", {}, label), html("dd", { class: `value ${tone}` }, value), html("dd", { class: "quiet" }, detail));
   const tone = (saved) => (saved > 0 ? "good" : saved < 0 ? "bad" : "");
   const unpriced = total.unpriced_requests ? `; ${whole(total.unpriced_requests)} unpriced` : "";
-  const money = total.cost == null ? "Give the route a price" : `Paid ${cost(total)} of ${dollars(total.cost_without, true)}${unpriced}`;
+  const money = total.cost == null ? "Give the route a price" : `Paid ${cost(total)}, not ${dollars(total.cost_without, true)}${unpriced}`;
   const would = `${short(total.shadow_tokens_saved)} tokens; money ${dollars(total.shadow_cost_saved, true)}`;
   byId("figures").replaceChildren(
     figure("Tokens saved", percent(total.tokens_saved, total.tokens_in), `${short(total.tokens_saved)} of ${short(total.tokens_in)}`, tone(total.tokens_saved)),
     figure("Money saved", dollars(total.cost_saved, true), money, tone(total.cost_saved)),
     ...(total.shadow_requests ? [figure("Shadow: would save", percent(total.shadow_tokens_saved, total.shadow_tokens_in), would)] : []),
     figure("Requests", whole(total.requests), `${counted(total.errors, "error")}, ${counted(total.fallbacks, "fallback")}`),
-    figure("Cache hits", percent(total.cache_hit_share), total.cache_hit_share == null ? "Not reported" : "Of the prompt tokens reported"),
+    figure("Cache hits", percent(total.cache_hit_share), total.cache_hit_share == null ? "Not reported" : "Of prompt tokens"),
     figure("First token", duration(total.ttft_p50_ms), `Median; Winnow adds ${duration(total.overhead_p50_ms)}`),
   );
 }
@@ -135,7 +135,7 @@ function showModels() {
   const line = (row) => {
     const shadow = row.shadow_requests > 0 && row.shadow_tokens_in === row.tokens_in;
     const [tokens, money] = shadow ? [row.shadow_tokens_saved, row.shadow_cost_saved] : [row.tokens_saved, row.cost_saved];
-    const share = row.cost_without ? ` (${percent(money, row.cost_without)})` : "";
+    const share = row.cost_without ? ` (${percent(Math.abs(money), row.cost_without)})` : "";
     return html(
       "tr", {}, cell(named(row.key)), cell(whole(row.requests)), cell(short(row.tokens_in)),
       cell(meter(tokens, row.tokens_in, shadow)),
@@ -156,7 +156,7 @@ function showRecent() {
       "tr", {}, cell(html("button", { "data-id": row.request_id }, when)), cell(named(row.model), "words"),
       cell(row.policy ?? "–", "words"), cell(status, row.status >= 400 ? "words bad" : "words"), cell(whole(row.tokens_in)),
       cell(row.served ? meter(row.tokens_in - row.tokens_out, row.tokens_in, row.shadow) : "–"),
-      cell(row.served ? `${row.shadow && row.cost != null ? "would be " : ""}${dollars(row.cost, !row.measured)}` : "–"),
+      cell(row.served && row.tokens_in ? `${row.shadow && row.cost != null ? "would be " : ""}${dollars(row.cost, !row.measured)}` : "–"),
       cell(duration(row.ttft_ms)),
     );
     node.onclick = async () => {
