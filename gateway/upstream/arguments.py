@@ -25,7 +25,7 @@ _FIELDS = {
         max_completion_tokens max_tokens modalities n prediction presence_penalty reasoning_effort response_format seed
         stop stream_options verbosity web_search_options thinking top_k cache_control""",
     "/responses": f"""{_OPENAI} input instructions background conversation include max_output_tokens max_tool_calls
-        previous_response_id prompt reasoning text truncation""",
+        previous_response_id prompt reasoning text truncation thinking""",
     "/messages": f"""{_COMMON} messages system max_tokens cache_control context_management output_config stop_sequences
         thinking top_k""",
     "/embeddings": "input dimensions encoding_format user",
@@ -86,7 +86,17 @@ def arguments(target: Target, call: Outbound) -> tuple[str, dict[str, Any]]:
         raise InvalidRequest("Invalid 'model': a provider's model has no such characters in its name.", "model")
     body = expect(decoded(jsonio.loads, call.body, None), dict, "body")
     fields = {name: body[name] for name in _FIELDS[call.api].split() if body.get(name) is not None}
-    tools = expect(fields.get("tools", []), list, "tools")
-    if any(isinstance(tool, dict) and "litellm_proxy" in str(tool.get("server_url")) for tool in tools):
-        raise InvalidRequest("Invalid 'tools': Winnow runs no MCP servers of its own.", "tools")
+    if any(_runs_in_litellm(tool, target) for tool in expect(fields.get("tools", []), list, "tools")):
+        raise InvalidRequest(f"Invalid 'tools': {target.provider} does not run one of these built-in tools.", "tools")
     return _FUNCTIONS[call.api], {**fields, "model": f"{target.provider}/{target.model}"}
+
+
+def _runs_in_litellm(tool: object, target: Target) -> bool:
+    """litellm stands in for some tools itself, with a model or host that the tool names and keys that it finds."""
+    described = expect(tool, dict, "tools")
+    kind = str(described.get("type"))
+    if kind.startswith("advisor"):
+        return target.provider != "anthropic"
+    if kind == "file_search":
+        return target.provider not in ("openai", "azure")
+    return "litellm_proxy" in str(described.get("server_url"))

@@ -14,7 +14,7 @@ from gateway.upstream import demo, translated
 from gateway.upstream.base import Outbound, Reply, WholeReply
 from gateway.upstream.hosts import direct_url, is_translated
 from gateway.upstream.http import HttpUpstream
-from gateway.upstream.known import known_model
+from gateway.upstream.known import check_providers, known_model
 from gateway.upstream.local import LocalServers
 from gateway.upstream.remote import Remote
 
@@ -23,6 +23,7 @@ class Upstreams:
     """Made inside the event loop that will use it."""
 
     def __init__(self, config: Config, preload: bool = True) -> None:
+        check_providers(config)
         self.http = HttpUpstream()
         self.local = LocalServers(self.http)
         self.remote: RemoteModels = Remote(config, self.send, asyncio.get_running_loop())

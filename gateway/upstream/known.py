@@ -3,7 +3,10 @@
 import re
 from dataclasses import replace
 
+from gateway.config.files import suggest
 from gateway.config.routes import DEMO, Price, Target
+from gateway.config.settings import Config
+from gateway.errors import ConfigError
 from gateway.model import LOCAL_CACHE, Model, PromptCache
 from gateway.upstream import prices
 from gateway.upstream.hosts import looks_like_ollama, provider_of
@@ -18,6 +21,16 @@ _INPUT_CAPS = (272_000, 922_000)
 _PER_MILLION = 1e6
 
 _CLAUDE_CACHE = PromptCache(read=0.1, write=1.25, opt_in=True)
+
+
+def check_providers(config: Config) -> None:
+    """Raises ConfigError for a `provider` that litellm does not have."""
+    named = {name: route.provider for name, route in config.routes.items() if route.provider}
+    known = {DEMO, *prices.providers()} if named else set()
+    for name, provider in named.items():
+        if provider not in known:
+            problem = f"unknown provider '{provider}'; {suggest(provider, known)}"
+            raise ConfigError(f"{config.path}: models.{name}.provider: {problem}")
 
 
 def known_model(target: Target, served: Served | None = None) -> Model:

@@ -43,11 +43,15 @@ class LocalServers:
     async def ask(self, target: Target, url: str) -> Served | None:
         """None if the server does not say. Raises UpstreamError if it cannot be reached."""
         quick, model = target.model_copy(update={"timeout": PROBE_TIMEOUT}), quote(target.model, "", errors="replace")
-        running, listed, props = await asyncio.gather(
+        answers = await asyncio.gather(
             self._http.ask(quick, root(url), "/api/ps"),
             self._http.ask(quick, url, "/models"),
             self._http.ask(quick, root(url), f"/props?model={model}"),
+            return_exceptions=True,
         )
+        if isinstance(answers[0], BaseException) and not any(isinstance(answer, dict) for answer in answers):
+            raise answers[0]
+        running, listed, props = (answer if isinstance(answer, dict) else {} for answer in answers)
         vllm = [counted(entry, "max_model_len") for entry in entries(listed, "data") if entry.get("id") == target.model]
         if window := next(filter(None, vllm), None) or counted(props, "default_generation_settings", "n_ctx"):
             return Served(window)

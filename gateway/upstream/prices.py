@@ -1,4 +1,4 @@
-"""litellm's map of windows and prices, read as data: importing litellm takes seconds and 200 MB."""
+"""litellm's lists of providers, windows and prices, read as data: importing litellm takes seconds and 200 MB."""
 
 import re
 from functools import cache
@@ -9,6 +9,7 @@ from gateway.text.packaged import packaged
 
 # OpenAI names a fine-tuned model ft:BASE:ORGANISATION:SUFFIX:ID.
 _FINE_TUNED = re.compile(r"^(ft:[^:]+):.*")
+_UNDOCUMENTED = ("nano-gpt", "sagemaker_nova", "vertex_ai_beta")
 
 
 class Listing(msgspec.Struct, frozen=True, gc=False):
@@ -41,6 +42,13 @@ def listing(provider: str | None, model: str) -> Listing | None:
         names.append(model.partition("/")[2])  # anthropic/claude-opus-5, converse/us.amazon.nova-pro-v1:0
     found = next(filter(None, map(_listings().get, names)), None)
     return None if found and found.litellm_provider == "ollama" else found
+
+
+def providers() -> set[str]:
+    """Those that litellm can call."""
+    data = packaged("litellm", "provider_endpoints_support_backup.json").read_bytes()
+    documented = msgspec.json.decode(data, type=dict[str, msgspec.Raw])["providers"]
+    return {*msgspec.json.decode(documented, type=dict[str, msgspec.Raw]), *_UNDOCUMENTED}
 
 
 def names(provider: str) -> list[str]:

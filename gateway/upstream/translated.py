@@ -13,13 +13,13 @@ from typing import Any
 from urllib.parse import unquote
 
 from gateway import jsonio
-from gateway.config.files import suggest
 from gateway.config.routes import Target
-from gateway.errors import ConfigError, ContextOverflow, InvalidRequest, UpstreamError, UpstreamTimeout, WinnowError
+from gateway.errors import ConfigError, InvalidRequest, UpstreamError
 from gateway.upstream.arguments import arguments, settings
 from gateway.upstream.base import DONE, EVENTS, JSON, Headers, Outbound, Reply, WholeReply, event
-from gateway.upstream.keys import without_key
+from gateway.upstream.failures import ErrorEvent, failure, headers_of, relayed
 from gateway.wire.apis import CHAT
+from gateway.wire.fields import event_data
 
 # Without these litellm loads .env, and fetches its price map and its list of beta headers, as it is imported.
 _ENVIRONMENT = {
@@ -28,11 +28,8 @@ _ENVIRONMENT = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
 }
-_RELAYED = re.compile(r"retry-after(-ms)?|x-should-retry|(x-)?request-id|x-amzn-requestid|(x|anthropic)-ratelimit-.*")
 # litellm leaves out what a provider does not support. Without one of these the answer would be to another question.
 _ESSENTIAL = {"tools": [], "response_format": {"type": "text"}, "n": 1, "logprobs": False, "audio": None}
-_PREFIXES = re.compile(r"^((litellm\.)?\w+(Error|Exception|Timeout)\w*( \w+Error)?(:| -) )+")
-_CODES = {401: "invalid_api_key", 403: "permission_denied", 404: "not_found", 429: "rate_limit_exceeded"}
 
 
 @cache
@@ -64,14 +61,14 @@ async def send(target: Target, call: Outbound) -> Reply:
         fields[name] = _providers_id(fields[name], name)
     try:
         result = await getattr(litellm, function)(**fields, **own)
-        headers = _relayed((getattr(result, "_hidden_params", None) or {}).get("additional_headers"))
+        headers = relayed((getattr(result, "_hidden_params", None) or {}).get("additional_headers"))
         if not hasattr(result, "__aiter__"):
             return WholeReply(jsonio.dumps(_plain(result)), headers=[JSON, *headers])
         stream = _Stream(result, [EVENTS, *headers], target, own["api_key"], DONE if call.wire is CHAT else b"")
         await stream.open()
         return stream
     except Exception as raised:
-        error, headers = _error(raised, target, own["api_key"]), _relayed(_headers_of(raised))
+        error, headers = failure(raised, target, own["api_key"]), headers_of(raised)
         if isinstance(error, UpstreamError):
             raise error from None
         return WholeReply(call.wire.error(error), error.status, [JSON, *headers])
@@ -84,11 +81,6 @@ async def close() -> None:
 
 def _check(litellm: Any, target: Target, function: str, fields: Mapping[str, Any]) -> None:
     provider = target.provider or ""
-    if provider not in litellm.provider_list:
-        known = [getattr(name, "value", name) for name in litellm.provider_list]
-        raise ConfigError(
-            f"The route for {target.name!r} has the unknown provider '{provider}'; {suggest(provider, known)}"
-        )
     wanted = [name for name, default in _ESSENTIAL.items() if fields.get(name, default) != default]
     if wanted and function == "acompletion":
         supported = litellm.get_supported_openai_params(target.model, provider) or wanted
@@ -124,6 +116,10 @@ class _Stream:
         """For some providers litellm makes the call only when it is read, and a refusal must keep its status."""
         try:
             self._first = _event(await anext(self._items))
+            if event_data(self._first).get("type") == "message_start":  # Which litellm may have made up.
+                self._first += (second := _event(await anext(self._items)))
+                if error := event_data(second).get("error"):
+                    raise ErrorEvent(error)
         except BaseException:
             self.close()
             raise
@@ -134,7 +130,7 @@ class _Stream:
             async for item in self._items:
                 yield _event(item)
         except Exception as raised:
-            error = _error(raised, self._target, self._key)
+            error = failure(raised, self._target, self._key)
             raise (error if isinstance(error, UpstreamError) else UpstreamError(str(error))) from None
         yield self._end
 
@@ -163,29 +159,3 @@ def _event(item: Any) -> bytes:
         empty = "usage" in data and not any(choice["delta"] or choice["finish_reason"] for choice in choices)
         data["choices"] = [] if empty else choices
     return event(data)
-
-
-def _headers_of(error: Exception) -> Any:
-    response = getattr(error, "response", None)
-    return getattr(error, "litellm_response_headers", None) or getattr(response, "headers", None)
-
-
-def _relayed(headers: Mapping[str, object] | None) -> Headers:
-    named = {name.lower().removeprefix("llm_provider-"): str(value) for name, value in (headers or {}).items()}
-    return [(name.encode(), value.encode()) for name, value in named.items() if _RELAYED.fullmatch(name)]
-
-
-def _error(raised: Exception, target: Target, key: str | None) -> WinnowError:
-    litellm = load().result()
-    if isinstance(raised, litellm.Timeout | TimeoutError):
-        return UpstreamTimeout(f"{target.provider} did not answer in time. Its route's `timeout` sets how long.")
-    status = getattr(raised, "status_code", None)
-    if isinstance(raised, litellm.APIConnectionError) or not isinstance(status, int) or status < 400:
-        return UpstreamError(f"The call to {target.provider} failed or broke off ({type(raised).__name__}).")
-    text = _PREFIXES.sub("", str(getattr(raised, "message", raised)).partition("\nTraceback")[0])
-    message = without_key(text.encode(errors="replace"), key).decode()
-    if isinstance(raised, litellm.ContextWindowExceededError):
-        return ContextOverflow(message)
-    error = WinnowError(message)
-    error.status, error.code = status, _CODES.get(status, InvalidRequest.code if status < 500 else UpstreamError.code)
-    return error

@@ -1,0 +1,155 @@
+"""What the gateway learns of a model's window and tokens, as its client and its upstream see it."""
+
+import itertools
+
+import httpx
+import pytest
+from aiohttp import web
+
+from tests.conversations import assistant, chat, user
+from tests.servers import running_gateway, serving
+from tests.upstreams import answering, chat_upstream, failing
+
+WINDOW = 4000
+STATED = f"This model's maximum context length is {WINDOW} tokens."
+BLIND = "Your input exceeds the context window of this model."
+numbers = itertools.count()
+
+
+def self_hosted():
+    """vLLM under /vllm and llama.cpp's router under /llama."""
+
+    async def models(request):
+        listed = [{"id": "other", "max_model_len": 99_000}, {"id": "gpt-4o", "max_model_len": 3000}]
+        return web.json_response({"data": listed})
+
+    async def props(request):
+        return web.json_response({"default_generation_settings": {"n_ctx": 2000 * ("model" in request.query)}})
+
+    async def complete(request):
+        return web.json_response({"choices": []})
+
+    app = web.Application()
+    app.add_routes([web.get("/vllm/v1/models", models), web.get("/llama/props", props)])
+    app.router.add_post("/{server}/v1/chat/completions", complete)
+    return serving(app)
+
+
+@pytest.fixture(scope="module")
+def servers(new_home):
+    with chat_upstream() as upstream, self_hosted() as local:
+        routes = {
+            "unknown-*": {"base_url": upstream.url},
+            "small-*": {"base_url": upstream.url, "context_window": WINDOW},
+            "large-*": {"base_url": upstream.url, "context_window": 100_000},
+            "gpt-4": {"base_url": upstream.url},
+            "vllm": {"base_url": f"{local}/vllm/v1", "upstream_model": "gpt-4o"},
+            "llama": {"base_url": f"{local}/llama/v1"},
+            "pinned": {"base_url": f"{local}/llama/v1", "context_window": 6000},
+        }
+        with running_gateway(new_home(), {"defaults": {"policy": "recent"}, "models": routes}) as gateway:
+            yield gateway, upstream
+
+
+@pytest.fixture
+def upstream(servers):
+    servers[1].reset()
+    servers[1].default = answering()
+    return servers[1]
+
+
+@pytest.fixture
+def ask(servers):
+    """A family's name stands for a model of it that no other test has used."""
+    number = next(numbers)
+
+    def post(model, messages):
+        body = {"model": model.replace("*", str(number)), "messages": messages, "max_tokens": 100}
+        return httpx.post(f"{servers[0].url}/v1/chat/completions", json=body, timeout=60)
+
+    return post
+
+
+def model_with(density=1.0, message=STATED, reported=None):
+    """It has `density` tokens for each of ours, and a window of WINDOW."""
+
+    async def handle(request):
+        size = int(request["received"].tokens * density)
+        if size + 100 > WINDOW:
+            return await failing(400, message.format(size=size))(request)
+        return await answering(usage={"prompt_tokens": size if reported is None else int(size * reported)})(request)
+
+    return handle
+
+
+def sent(response):
+    assert response.is_success, response.text
+    return int(response.headers["x-winnow-tokens-out"])
+
+
+@pytest.mark.parametrize(("model", "window"), [("vllm", 3000), ("llama", 2000), ("pinned", 6000), ("gpt-4", 8192)])
+def test_the_window_is_the_routes_else_the_servers_else_the_maps(ask, upstream, model, window):
+    assert window * 0.7 < sent(ask(model, chat(120))) < window
+
+
+def test_a_missing_limit_is_reported_once(ask, servers, upstream):
+    for _ in range(3):
+        sent(ask("unknown-limit", chat(3)))
+    assert servers[0].output().count("No context window is known for 'unknown-limit'") == 1
+
+
+def test_a_denser_tokenizer_is_learned_from_usage_before_anything_overflows(ask, upstream):
+    upstream.default = model_with(density=1.6)
+    sent(ask("small-*", chat(10)))
+    assert WINDOW * 0.85 < sent(ask("small-*", chat(80))) * 1.6 < WINDOW
+    assert len(upstream.requests) == 2
+
+
+def test_the_margin_goes_once_usage_shows_that_it_is_not_needed(ask, upstream):
+    upstream.default = model_with()
+    sizes = [sent(ask("small-*", chat(80))) for _ in range(6)]
+    assert sizes[0] < WINDOW * 0.87 < WINDOW * 0.92 < sizes[-1]
+
+
+@pytest.mark.parametrize("reported", [0.5, 0])
+def test_a_truncated_or_missing_count_teaches_nothing(ask, upstream, reported):
+    upstream.default = model_with(density=1.1, reported=reported)
+    assert len({sent(ask("small-*", chat(80))) for _ in range(9)}) == 1
+    assert len(upstream.requests) == 9
+
+
+@pytest.mark.parametrize("model", ["unknown-*", "large-*"])
+@pytest.mark.parametrize(
+    ("message", "density"),
+    [(STATED, 1), (STATED, 2), (STATED + " However, your messages resulted in {size} tokens.", 3), (BLIND, 1)],
+)
+def test_an_overflow_is_retried_with_less_and_then_avoided(ask, upstream, model, message, density):
+    upstream.default = model_with(density, message)
+    assert sent(ask(model, chat(120))) * density > WINDOW / 2
+    assert len(upstream.requests) > 1
+    upstream.reset()
+    sent(ask(model, chat(120, seed=1)))
+    assert len(upstream.requests) == 1
+
+
+def test_retries_are_bounded_and_each_sends_less(ask, upstream):
+    upstream.default = failing(400, BLIND, "context_length_exceeded")
+    assert ask("unknown-*", chat(120)).json()["error"]["message"] == BLIND
+    sizes = [request.tokens for request in upstream.requests]
+    assert len(sizes) == 4
+    assert sizes == sorted(set(sizes), reverse=True)
+
+
+@pytest.mark.parametrize("status", [400, 429, 500])
+def test_other_errors_are_not_retried(ask, upstream, status):
+    upstream.default = failing(status)
+    assert ask("small-*", chat(80)).status_code == status
+    assert len(upstream.requests) == 1
+
+
+def test_one_callers_oversized_file_does_not_shrink_the_window_for_all(ask, upstream):
+    upstream.script(failing(400, BLIND))
+    file = {"type": "file", "file": {"file_id": "file-1"}}
+    sent(ask("large-*", [user([file]), assistant("Read."), *chat(40)[1:]]))
+    assert upstream.requests[1].tokens < upstream.requests[0].tokens
+    assert ask("large-*", chat(120)).headers["x-winnow-tokens-saved"] == "0"

@@ -1,0 +1,69 @@
+import json
+
+import pytest
+
+from gateway.upstream.overflow import Overflow, read_overflow
+
+
+def body(message, **fields):
+    return json.dumps({"error": {"message": message, **fields}}).encode()
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (
+            body("This model's maximum context length is 8192 tokens. However, your messages resulted in 9001 tokens."),
+            Overflow(window=8192, prompt=9001),
+        ),
+        (
+            body(
+                "This model's maximum context length is 4,096 tokens. However, you requested 5500 tokens "
+                "(5000 in the messages, 500 in the completion)."
+            ),
+            Overflow(window=4096, prompt=5000),
+        ),
+        (
+            body("Input tokens exceed the configured limit of 272000 tokens. Your messages resulted in 280000 tokens."),
+            Overflow(max_input=272000, prompt=280000),
+        ),
+        (body("Your input exceeds the context window of this model."), Overflow()),
+        (body("Too long.", code="context_length_exceeded"), Overflow()),
+        (body("prompt is too long: 210000 tokens > 200000 maximum"), Overflow(max_input=200000, prompt=210000)),
+        (rb'{"message":"prompt is too long: 3000 tokens \u003e 2000 maximum"}', Overflow(max_input=2000, prompt=3000)),
+        (
+            body("input length and `max_tokens` exceed context limit: 198000 + 8192 > 200000"),
+            Overflow(window=200000, prompt=198000),
+        ),
+        (body("Input is too long for requested model."), Overflow()),
+        (
+            body("The input token count (1200000) exceeds the maximum number of tokens allowed (1048576)."),
+            Overflow(max_input=1048576, prompt=1200000),
+        ),
+        (
+            body("Prompt contains 40000 tokens, too large for model with 32768 maximum context length"),
+            Overflow(window=32768, prompt=40000),
+        ),
+        (
+            body("Try again.", type="exceed_context_size_error", n_prompt_tokens=5000, n_ctx=4096),
+            Overflow(window=4096, prompt=5000),
+        ),
+        (body("the input length exceeds the context length"), Overflow()),
+    ],
+)
+def test_each_providers_overflow_is_recognised_with_its_numbers(reply, expected):
+    assert read_overflow(400, reply) == expected
+    assert read_overflow(500, reply.upper()) == expected
+
+
+@pytest.mark.parametrize(
+    ("status", "reply"),
+    [
+        (429, body("Too many input tokens, please wait.")),
+        (400, body("Invalid value for 'temperature'.")),
+        (400, body("[{'msg': 'Field required', 'input': {'content': 'maximum context length is 300 tokens'}}]")),
+        (502, b"\xff\xfe<html>"),
+    ],
+)
+def test_other_errors_are_not_overflows(status, reply):
+    assert read_overflow(status, reply) is None
