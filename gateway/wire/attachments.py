@@ -8,6 +8,7 @@ import math
 import re
 import struct
 import zlib
+from typing import Literal
 
 from gateway.conversation import Attachment, digest
 
@@ -42,7 +43,7 @@ def image(data: str, detail: object = None) -> Attachment:
     elif size := _dimensions(_decoded(data[:_IMAGE_HEADER])):
         tiles = math.ceil(size[0] / _TILE) * math.ceil(size[1] / _TILE)
         tokens = min(tokens, max(LOW_DETAIL_IMAGE + _PER_TILE * tiles, size[0] * size[1] // _PIXELS_PER_TOKEN))
-    return Attachment("image", tokens, _key(data))
+    return _attachment("image", tokens, data)
 
 
 def audio(data: str) -> Attachment:
@@ -50,21 +51,22 @@ def audio(data: str) -> Attachment:
     header = _decoded(data[:44])
     rate = int.from_bytes(header[28:32], "little") if header[8:16] == b"WAVEfmt " else 0
     seconds = len(data) * 3 / 4 / (rate or _COMPRESSED_BYTES_PER_SECOND)
-    return Attachment("audio", _PER_SECOND * math.ceil(seconds), _key(data))
+    return _attachment("audio", _PER_SECOND * math.ceil(seconds), data)
 
 
 def file(data: str, name: str = "") -> Attachment:
     data = _payload(data)
     pages = _pages(_decoded(data)) if _decoded(data[:8]).startswith(b"%PDF") else 0
-    return Attachment("file", PAGE * (pages or 1 + len(data) * 3 // 4 // _BYTES_PER_PAGE), _key(data), name)
+    return _attachment("file", PAGE * (pages or 1 + len(data) * 3 // 4 // _BYTES_PER_PAGE), data, name)
 
 
 def _payload(data: str) -> str:
     return data.partition(",")[2] if data.startswith("data:") else data
 
 
-def _key(data: str) -> bytes:
-    return digest(data.encode(errors="replace"))
+def _attachment(kind: Literal["image", "audio", "file"], tokens: int, data: str, name: str = "") -> Attachment:
+    """Sizes are cached by key, and the same image takes more room at a higher detail."""
+    return Attachment(kind, tokens, digest(b"%d" % tokens, data.encode(errors="replace")), name)
 
 
 def _decoded(data: str) -> bytes:

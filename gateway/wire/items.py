@@ -80,7 +80,7 @@ def changed(message: Item, change: Change) -> bytes:
             edit = Edit(content="…")
     if change.mark:
         items[-1] |= _marking(items[-1], change.mark)
-    return b",".join(map(jsonio.dumps, items))
+    return b",".join(jsonio.dumps(item) for item in items if not (change.strip_thinking and _kind(item) == REASONING))
 
 
 def _holder(item: Json) -> str:
@@ -137,6 +137,8 @@ def _item(source: bytes, param: str) -> Item:
     else:
         draft.unseen += prose(value)
     draft.marks += marks_of(value)
+    # litellm gives Claude's thinking blocks, as JSON, for encrypted content.
+    draft.signed = kind == REASONING and str(value.get("encrypted_content")).endswith("}]")
     role = _ROLES.get(kind, "system") if kind else choice(value.get("role"), ROLES, f"{param}.role")
     call_id = value.get("call_id") or value.get("approval_request_id") or value.get("id")
     return draft.piece(Item, role, source, kind=kind or role[0], call_id=str(call_id))
@@ -164,6 +166,7 @@ def _joined(items: Sequence[Item], role: Role) -> Item:
         [each for item in items for each in item.attachments],
         [item.unseen for item in items if item.unseen],
         [mark for item in items for mark in item.marks],
+        any(item.signed for item in items),
     )
     return draft.piece(Item, role, b",".join(item.source for item in items))
 

@@ -8,6 +8,7 @@ from gateway import jsonio
 from gateway.conversation import Rewrite
 from gateway.errors import WinnowError
 from gateway.model import Usage
+from gateway.wire import thinking
 from gateway.wire.base import Progress, Request, Wire
 from gateway.wire.caching import client_marks
 from gateway.wire.fields import event_data, field, history, output_limit, read_body, reply_data, setting
@@ -47,7 +48,7 @@ class Responses(Wire):
         return rendered(request, rewrite, model, _write)
 
     def mend(self, request: Request, rewrite: Rewrite | None, refusal: bytes) -> Request | None:
-        return None
+        return thinking.mend(request, rewrite, refusal)
 
     def usage(self, reply: bytes) -> Usage | None:
         return read_usage(reply_data(reply).get("usage"), "input_tokens")
@@ -96,4 +97,4 @@ def _instructions(fields: jsonio.Fields) -> list[bytes]:
 def _write(request: Request, kept: Sequence[int], changes: Mapping[int, Change]) -> dict[str, bytes]:
     items, listed = cast("Sequence[Item]", request.messages), kept[len(_instructions(request.fields)) :]
     sources = [changed(items[i], changes[i]) if i in changes else items[i].source for i in listed]
-    return {"input": jsonio.join_array(sources)}
+    return {"input": jsonio.join_array(filter(None, sources))}

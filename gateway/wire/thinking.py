@@ -48,12 +48,14 @@ def mend(request: Request, rewrite: Rewrite | None, refusal: bytes) -> Request |
     """A request that goes whole can fail too, on thinking that was done while its conversation was cut."""
     if request.remedy == "strip" or not request.signed:
         return None
-    if (rewrite or request.remedy) and _UNSUPPORTED.search(refusal) and _MISMATCH not in refusal:
-        return replace(request, remedy="strip")
-    wants_the_error = not rewrite and b'"error"' in bytes(request.fields.get("thinking", b""))
-    if _MISMATCH in refusal and not wants_the_error:
-        return replace(request, remedy="strip" if request.remedy else "drop_block")
-    return None
+    asked_to_drop = treatment(request, rewrite, request.model).setting
+    if _MISMATCH not in refusal:
+        return (
+            replace(request, remedy="strip") if (rewrite or request.remedy) and _UNSUPPORTED.search(refusal) else None
+        )
+    if not rewrite and b'"error"' in bytes(request.fields.get("thinking", b"")):
+        return None  # The client has asked to be told.
+    return replace(request, remedy="strip" if asked_to_drop or request.remedy else "drop_block")
 
 
 def stripped(parts: list[Json]) -> list[Json]:
