@@ -46,7 +46,7 @@ class ComponentLoader:
             if choice not in self._loaded:
                 try:
                     self._loaded[choice] = build(choice)
-                except (ConfigError, ImportError, OSError, ValueError) as error:
+                except Exception as error:
                     raise ConfigError(f"policy '{policy.name}': {_remedy(choice, error)}") from None
         return cast("M", self._loaded[choice])
 

@@ -1,5 +1,6 @@
 """Models on torch: a sentence-transformers bi-encoder and a transformers summariser. They need the `neural` extra."""
 
+import logging
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -16,6 +17,8 @@ from gateway.conversation import digest
 
 # torch would take every core; one is left to the event loop.
 torch.set_num_threads(max(1, torch.get_num_threads() - 1))
+# It warns of "indexing errors" when a long text is measured, although only the text's parts reach the model.
+logging.getLogger("transformers.tokenization_utils_base").setLevel(logging.ERROR)
 
 # A model's thread serves its callers in turn, so a question waits for one batch of another's history, not all of it.
 _BATCH = 8

@@ -12,6 +12,8 @@ from gateway.text.entities import identifiers
 
 # spaCy takes about a gigabyte for each 100,000 characters that it reads at once.
 _LONGEST = 10_000
+# "One" and "first" would top every list, and say nothing on their own.
+_BARE_NUMBERS = ("CARDINAL", "ORDINAL")
 
 
 class SpacyRecogniser:
@@ -28,7 +30,7 @@ class SpacyRecogniser:
         # Outside a memory zone the pipeline would keep every word that it has ever read.
         with self._reading, self._nlp.memory_zone():
             documents = self._nlp.pipe(textwrap.wrap(message.content, _LONGEST), batch_size=1)
-            named = [" ".join(entity.text.split()) for document in documents for entity in document.ents]
-        return tuple(
-            dict.fromkeys([*named, *(found for call in message.calls for found in identifiers(call.arguments))])
-        )
+            spans = (span for document in documents for span in document.ents)
+            named = [" ".join(span.text.split()) for span in spans if span.label_ not in _BARE_NUMBERS]
+        called = [found for call in message.calls for found in identifiers(call.arguments)]
+        return tuple(dict.fromkeys([*named, *called]))
