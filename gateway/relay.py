@@ -8,13 +8,13 @@ from gateway.exchange import Exchange
 from gateway.model import Usage
 from gateway.upstream.base import Reply
 from gateway.wire.base import Progress, Wire
-from gateway.wire.fields import reply_data
 
 Settle = Callable[[Usage | None], Awaitable[None]]
 
 # An event can hold a whole generated image. One longer than this is taken never to end.
 MAX_EVENT = 2**26
 
+_BLANK = b" \t\r\n\xef\xbb\xbf"
 _EVENT_END = re.compile(rb"\n\r?\n|\r\r")
 _NAME = re.compile(rb"[\w!#$%&'*+.^`|~-]+")
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
@@ -42,15 +42,17 @@ class Events:
 async def relay(exchange: Exchange, wire: Wire, reply: Reply, hide_usage: bool, settle: Settle) -> None:
     """`settle` is called for an accepted request before the client sees the end, and so before its next request."""
     _check_head(reply)
-    if reply.streamed and reply.status < 300:
+    # The SDKs read a stream whatever its content type, so some servers get that wrong.
+    if reply.status < 300 and (reply.streamed or (exchange.facts.stream and not _says_json(reply))):
         await _stream(exchange, wire, reply, hide_usage, settle)
         return
     body = await reply.read()
     if reply.status < 300:
-        if not ((usage := wire.usage(body)) or reply_data(body)):
+        # No stricter than this: some servers write -Infinity, and their clients accept it.
+        if not (body.lstrip(_BLANK).startswith(b"{") and body.rstrip().endswith(b"}")):
             raise UpstreamError("The upstream's reply is not JSON. Check its route's `base_url`.")
         exchange.facts.ttft_ms = exchange.elapsed_ms()
-        await settle(usage)
+        await settle(wire.usage(body))
     await exchange.answer(reply.status, reply.headers, body)
 
 
@@ -62,6 +64,10 @@ async def relay_raw(exchange: Exchange, reply: Reply) -> None:
         await exchange.write(chunk)
     exchange.facts.status = reply.status
     await exchange.write(b"", more=False)
+
+
+def _says_json(reply: Reply) -> bool:
+    return any(name == b"content-type" and b"json" in value for name, value in reply.headers)
 
 
 def _check_head(reply: Reply) -> None:

@@ -9,7 +9,7 @@ from gateway.config.settings import Config
 from gateway.errors import Unauthorised, WinnowError
 from gateway.exchange import Exchange
 from gateway.server import responses
-from gateway.server.access import ANONYMOUS, Access
+from gateway.server.access import ANONYMOUS, KEY_HEADERS, Access
 from gateway.server.endpoint import PREFIX, Endpoint, open_exchange, refuse, wire_at
 from gateway.server.routes import error_response, other_routes
 from gateway.server.services import Services, open_services
@@ -33,8 +33,7 @@ class Gateway:
         if scope["type"] == "lifespan":
             await self._live(scope, receive, send)
             return
-        path, state = scope["path"], scope["state"]
-        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        path, state, headers = scope["path"], scope["state"], _headers(scope)
         state["headers"], state["client"], api = headers, ANONYMOUS, path.startswith(f"{PREFIX}/")
         try:
             if api:
@@ -67,6 +66,15 @@ class Gateway:
             await send({"type": "lifespan.startup.failed", "message": str(error)})
         else:
             await send({"type": "lifespan.shutdown.complete"})
+
+
+def _headers(scope: Scope) -> dict[str, str]:
+    """A repeated header is a list. Of a repeated key only the last counts, so that none goes on unchecked."""
+    headers: dict[str, str] = {}
+    for raw_name, raw_value in scope["headers"]:
+        name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
+        headers[name] = f"{headers[name]},{value}" if name in headers and name not in KEY_HEADERS else value
+    return headers
 
 
 async def _prune(wire: Wire, services: Services, exchange: Exchange) -> None:

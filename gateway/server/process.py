@@ -4,9 +4,12 @@ import errno
 import gc
 import logging
 import math
+import multiprocessing
 import os
+import signal
 import socket
 import sys
+import threading
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -75,10 +78,23 @@ class _Workers(Multiprocess):
                 sys.exit(worker.exitcode)
         print(self._greeting, file=sys.stderr)
 
+    def terminate_all(self) -> None:
+        # While any process has the port open, new connections wait there instead of being refused.
+        self.sockets[0].close()
+        super().terminate_all()
+
+
+def _stop_with(supervisor: multiprocessing.process.BaseProcess) -> None:
+    """A worker whose supervisor was killed would keep the port from the next start."""
+    supervisor.join()
+    os.kill(os.getpid(), signal.SIGTERM)
+
 
 def _application(path: Path, address: str, greeting: str | None) -> ASGIApp:
     """Runs in each worker. Only a lone one has a `greeting`."""
     logging.basicConfig(format="winnow: %(message)s", level=logging.WARNING)
+    if supervisor := multiprocessing.parent_process():
+        threading.Thread(target=_stop_with, args=[supervisor], daemon=True).start()
     sys.setswitchinterval(SWITCH_INTERVAL)
     # What is made at start stays to the end, so the collector need never look at it.
     gc.disable()

@@ -69,6 +69,12 @@ def test_a_route_without_a_held_key_gets_the_callers_own_and_never_the_gateways(
     assert not {"authorization", "x-api-key"} & {name.lower() for name in upstream.last.headers}
 
 
+def test_repeated_headers_are_joined_but_a_repeated_key_cannot_slip_through(keyed, upstream):
+    headers = [("x-winnow-key", BOB), ("x-api-key", ALICE), ("x-api-key", OWN), ("x-beta", "a"), ("x-beta", "b")]
+    assert ask(keyed, model="own", headers=headers).is_success
+    assert upstream.last.headers["x-beta"] == "a,b" and ALICE not in str(upstream.last.headers)
+
+
 @pytest.mark.parametrize("key", ["", ALICE[:-1], ALICE + "a", ADMIN, HELD])
 @pytest.mark.parametrize("call", ["POST chat/completions", "POST embeddings", "GET models", "GET responses/resp_1"])
 def test_without_a_gateway_key_no_call_reaches_an_upstream(keyed, upstream, key, call):

@@ -188,6 +188,15 @@ def test_a_complete_stream_arrives_as_it_was_sent(gateway, upstream, sent):
     assert response.content == sent and gateway.audit_of(response)["status"] == 200
 
 
+def test_replies_that_the_sdk_would_accept_are_not_held_to_more(gateway, upstream):
+    lax = b'\n{"choices": [{"logprobs": -Infinity}]}\n'
+    upstream.script(
+        streaming(FIRST, LAST, DONE, headers={"content-type": "text/plain"}),
+        streaming(lax, headers={"content-type": "application/json"}),
+    )
+    assert (ask(gateway, stream=True).content, ask(gateway).content) == (FIRST + LAST + DONE, lax)
+
+
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
 def test_events_are_the_same_wherever_a_stream_is_cut(newline):
     expected = [text.replace(b"\n", newline) for text in (b"event: a\ndata: 1\n\n", b": ping\n\n", b"data: 2\n\n")]

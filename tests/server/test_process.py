@@ -33,27 +33,42 @@ def run(home, *args):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
 
+def refused(gateway):
+    try:
+        httpx.get(f"{gateway.url}/health", timeout=1, trust_env=False)
+    except httpx.TransportError as error:
+        return isinstance(error, httpx.ConnectError)
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 def test_sigterm_refuses_new_requests_and_lets_open_streams_finish(home, upstream, workers):
     release, rest = threading.Event(), chunk({"content": " two"}, "stop") + event(b"[DONE]")
-
-    def refused():
-        try:
-            httpx.get(f"{gateway.url}/health", timeout=1, trust_env=False)
-        except httpx.TransportError:
-            return True
 
     upstream.script(streaming(chunk({"content": "One"}), lambda _: asyncio.to_thread(release.wait, 120), rest))
     with running_gateway(home, config_for(upstream), "--workers", workers) as gateway:
         with streamed(gateway) as response:
             gateway.process.terminate()
-            eventually(refused)
+            eventually(lambda: refused(gateway))
             assert gateway.process.poll() is None
             release.set()
             assert response.read().endswith(rest)
         assert gateway.process.wait(60) in (0, -signal.SIGTERM)
     assert gateway.audit_of(response)["status"] == 200
     assert gateway.output().count(f"{gateway.url}/v1") == 1 and "Traceback" not in gateway.output()
+
+
+def test_a_killed_worker_is_replaced_and_workers_end_with_a_killed_supervisor(home, upstream):
+    def workers():
+        return [child for child in supervisor.children() if "spawn_main" in " ".join(child.cmdline())]
+
+    with running_gateway(home, config_for(upstream), "--workers", 2) as gateway:
+        supervisor = psutil.Process(gateway.process.pid)
+        eventually(lambda: "listening" in gateway.output() and len(workers()) == 2)
+        (killed := workers()[0]).kill()
+        eventually(lambda: not killed.is_running() and len(workers()) == 2)
+        assert ask(gateway).is_success
+        supervisor.kill()
+        eventually(lambda: refused(gateway))
 
 
 def test_after_kill_9_every_finished_request_is_in_the_log_and_the_cache_opens(home, upstream):
