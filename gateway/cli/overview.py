@@ -19,6 +19,7 @@ _SCREEN = 100
 
 def overview(config: Config, names: Sequence[str]) -> Iterator[str]:
     """Paragraphs. Names that resolve alike share one."""
+    _start_up(config)
     targets = [config.target(name) for name in names] or [_own_target(config, name) for name in config.routes]
     groups: dict[str, list[str]] = {}
     for target in targets:
@@ -28,14 +29,13 @@ def overview(config: Config, names: Sequence[str]) -> Iterator[str]:
         yield f"{textwrap.fill(', '.join(titles), _SCREEN, break_on_hyphens=False)}\n{description}"
     if unset := sorted({t.api_key_env for t in targets if t.api_key_env and not os.environ.get(t.api_key_env)}):
         raise ConfigError(f"{config.path}: api_key_env: set {', '.join(unset)} in the gateway's environment")
-    _load_models(config)
     if any("*" in target.name for target in targets):
         yield "Under a glob, each model has its own window and price. `winnow check NAME` shows them."
     yield f"Policies: {', '.join(sorted(config.policies))}\n{config.path} is valid."
 
 
-def _load_models(config: Config) -> None:
-    """As the server does at its start, so that one that is missing shows here."""
+def _start_up(config: Config) -> None:
+    """As the server does, so that a misspelt provider or a missing model shows here."""
     with remote_models(config) as remote:
         pruner = Pruner(NoStore(), home() / "cache", remote)
         for name in sorted(config.in_use):

@@ -37,10 +37,10 @@ def started(home):
         pruner = Pruner(watched, home / "cache")
 
         def prune(messages):
-            """The plan, and how many messages were embedded for it."""
+            """What is kept and each score, and how many messages were embedded for it."""
             watched.written.clear()
             plan = pruner.prune(Order(CHAT.parse(body(messages)), load_policy("dycp", home), Model(cache=None))).plan
-            return plan, len(watched.written)
+            return (plan.kept, list(plan.scores)), len(watched.written)
 
         try:
             yield prune

@@ -83,6 +83,11 @@ def test_a_policy_whose_model_cannot_be_had_fails_the_check(check, tmp_path):
         check({"m": {"policy": "mine.yaml"}})
 
 
+def test_a_misspelt_provider_fails_the_check(check):
+    with pytest.raises(ConfigError, match=r"config\.yaml: models\.m\.provider: .*did you mean 'anthropic'"):
+        check({"m": {"provider": "antropic"}})
+
+
 def test_a_name_without_a_route_fails_the_check(check):
     with pytest.raises(UnknownModel, match="no route for the model 'other'"):
         check({"m": {}}, "other")
