@@ -8,6 +8,7 @@ sharing a store moves the bill by more than 2%. It needs nginx and redis-server.
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from pathlib import Path
 import yaml
 
 from bench.suites import SHARED
+from gateway.text.lexicon import load_lexicon
 from tests.servers import eventually, free_port, running_gateway
 from tests.stores import running_redis
 
@@ -48,7 +50,7 @@ def balanced(folder, gateways):
             process.terminate()
 
 
-def measure(args, replicas=1, workers=1, kill_after=None):
+def measure(args, lexicon, replicas=1, workers=1, kill_after=None):
     config = yaml.safe_load((args.shared / "yardstick" / "config.yaml").read_text())
     with ExitStack() as stack:
         folder, env = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
@@ -56,6 +58,8 @@ def measure(args, replicas=1, workers=1, kill_after=None):
             redis = stack.enter_context(running_redis(folder))
             env = {"WINNOW_REDIS_URL": redis.url}
         homes = [folder / str(number) for number in range(replicas)]
+        for home in homes:
+            shutil.copytree(lexicon, home / "cache")
         gateways = [stack.enter_context(running_gateway(home, config, "--workers", workers, env=env)) for home in homes]
         url = stack.enter_context(balanced(folder, gateways))
         options = ["--model", "cached", "--limit", str(args.limit), "--url", f"{url}/v1"]
@@ -77,9 +81,14 @@ def main():
     parser.add_argument("--suite", default="locomo")
     parser.add_argument("--limit", type=int, default=3, help="use only the first N conversations")
     args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as lexicon:
+        load_lexicon(Path(lexicon))
+        sys.exit(not compare(args, lexicon))
 
+
+def compare(args, lexicon):
     def run(name, **setup):
-        figures = measure(args, **setup)
+        figures = measure(args, lexicon, **setup)
         print(f"{name}: {json.dumps(figures)}", flush=True)
         return figures
 
@@ -87,9 +96,8 @@ def main():
     shared = [run("three workers", workers=3), run("three replicas", replicas=3)]
     killed = run("three replicas, Redis killed midway", replicas=3, kill_after=one["requests"] // 6)
     lost = any(each["faults"] or sum(each["audit_lines"]) != one["requests"] for each in (one, *shared, killed))
-    sys.exit(
-        lost or not killed["without_store"] or any(abs(each["bill"] / one["bill"] - 1) > TOLERANCE for each in shared)
-    )
+    alike = all(abs(each["bill"] / one["bill"] - 1) <= TOLERANCE for each in shared)
+    return alike and killed["without_store"] and not lost
 
 
 if __name__ == "__main__":
