@@ -111,9 +111,17 @@ def edited(content: Any, edit: Edit, text_type: str = "text") -> str | list[Json
     """A string stays one where it can, since some chat templates take nothing else."""
     if edit.content is not None:
         content = _replaced(content, edit.content, text_type) if isinstance(content, list) else edit.content
-    content = content or ""
-    content = [*parts(edit.before, text_type), *content] if isinstance(content, list) else edit.before + content
+    content = _prefixed(content or "", edit.before, text_type)
     return [*parts(content, text_type), *parts(edit.after, text_type)] if edit.after else content
+
+
+def _prefixed(content: str | list[Json], text: str, text_type: str) -> str | list[Json]:
+    """Clients turn a string into a part to mark it, and back a turn later. Both must give the same prompt."""
+    if isinstance(content, str):
+        return text + content
+    if content[0]["type"] == text_type:
+        return [{**content[0], "text": text + content[0]["text"]}, *content[1:]]
+    return [*parts(text, text_type), *content]
 
 
 def _replaced(content: list[Json], text: str, text_type: str) -> list[Json]:

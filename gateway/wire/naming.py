@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from gateway import jsonio
 from gateway.errors import InvalidRequest
+from gateway.limits import check_values
 from gateway.wire.fields import decoded, setting
 
 _BOUNDARY = re.compile(r'(?i)multipart/form-data\b.*?boundary="?([^";]{1,70})')
@@ -26,7 +27,7 @@ def named_model(content_type: str, body: bytes) -> Named | None:
     # `curl -d` sends JSON under another content type.
     if not (content_type.lower().startswith("application/json") and body) and not body.startswith(b"{"):
         return None
-    fields = decoded(jsonio.split_object, body, None)
+    fields = decoded(jsonio.split_object, check_values(body), None)
     model = setting(fields, "model", str)
     return Named(model, lambda name: jsonio.join_object({**fields, "model": jsonio.dumps(name)})) if model else None
 

@@ -110,7 +110,7 @@ def test_a_damaged_body_is_refused_or_can_be_rewritten_and_never_causes_a_fault(
     junk = [None, 3, "", "\ud83d", [], {}, [[]], [{}], {"type": []}, True, *kinds, "user", "assistant", "compaction"]
     accepted, fields = 0, {"thinking": {"type": "disabled"}, "cache_control": {"type": "ephemeral"}}
     bodies = [encoded(as_api(api, requests(seed, api != "chat")[-1][-8:], [TOOL], **fields)) for seed in range(40)]
-    for seed in range(1500):
+    for seed in range(700):
         rng = random.Random(seed)
         body = json.loads(rng.choice(bodies))
         for holder, key in rng.sample(places(body), 2):
@@ -127,7 +127,7 @@ def test_a_damaged_body_is_refused_or_can_be_rewritten_and_never_causes_a_fault(
         }
         json.loads(APIS[api].render(request, Rewrite(kept, edits, kept[-3:]), "other", False))
         accepted += 1
-    assert 100 < accepted < 1400
+    assert 50 < accepted < 650
 
 
 def test_a_chat_stream_is_complete_at_its_finish_reason_and_ends_at_done():

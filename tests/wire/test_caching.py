@@ -79,6 +79,13 @@ def test_the_clients_marks_stay_and_the_newest_breakpoints_take_the_places_left(
     assert marks_in(rewritten(api, body, KEPT, breakpoints=[0, 2, 10, 11])) == {0: SHORT, 10: SHORT}
 
 
+@pytest.mark.parametrize("api", CLAUDE_APIS)
+def test_a_note_gives_the_same_prompt_when_the_client_takes_its_mark_off_the_host(api):
+    now, later = (rewritten(api, marking(api, marks), KEPT, {11: Edit("Note. ")}) for marks in ({11: SHORT}, {}))
+    assert now["messages"][-1]["content"] == [{**text("Note. And now?"), "cache_control": SHORT}]
+    assert later["messages"][-1]["content"] == "Note. And now?"
+
+
 def test_a_mark_survives_its_message_being_shortened():
     body = rewritten("messages", marking("messages", {10: SHORT}), KEPT, {10: Edit(content="Shorter.")})
     assert body["messages"][-2]["content"] == [{**text("Shorter."), "cache_control": SHORT}]

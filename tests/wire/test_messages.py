@@ -39,7 +39,7 @@ def test_each_tool_result_and_the_text_after_them_is_a_message():
         (
             range(6),
             {3: Edit(content="/"), 4: Edit("Note. ")},
-            [result("a", "x.py"), result("b", [text("/")]), text("Note. "), text("Stop.")],
+            [result("a", "x.py"), result("b", [text("/")]), text("Note. Stop.")],
         ),
     ],
 )

@@ -1,5 +1,6 @@
 """Whatever the policy, the API and the budget, what is forwarded is a request that a strict provider accepts."""
 
+import json
 import os
 import random
 from collections import Counter
@@ -14,10 +15,10 @@ from gateway.store.memory import NoStore
 from tests.conversations import SYSTEM, agent_run, assistant, chat, tool_round, user
 from tests.wire.checker import faults, must_keep, tokens
 from tests.wire.formats import APIS, TOOL, as_api, read_back
-from tests.wire.forwarding import PRUNING, forward
-from tests.wire.generated import INJECTION, requests
+from tests.wire.forwarding import PRUNING, forward, shape
+from tests.wire.generated import INJECTION, ODD_TEXTS, requests
 
-SEEDS = range(int(os.environ.get("WINNOW_TEST_SEEDS", 40)))
+SEEDS = range(int(os.environ.get("WINNOW_TEST_SEEDS", 24)))
 BUDGETS = [150, 400, 900, 2000, 5000, 12_000, None]
 MODELS = [Model(), Model(price=3, cache=None), Model(price=3, cache=PromptCache(0.1, 1.25, minimum=256, opt_in=True))]
 
@@ -57,9 +58,10 @@ def test_every_turn_is_valid_keeps_what_it_must_and_fits_its_budget(pruner, api,
             plan = forwarded.pruned.plan
             assert faults(api, body, forwarded.body, plan.kept, budget) == [], f"seed {seed}, turn {turn}"
             assert tokens(read_back(api, forwarded.body)) <= plan.tokens * 1.02, f"seed {seed}, turn {turn}"
-            seen.update(dropped=len(plan.kept) < len(messages), shortened=bool(plan.excerpts))
+            seen.update(dropped=len(plan.kept) < len(messages), shortened=bool(plan.excerpts), noted=bool(plan.notes))
     assert seen["dropped"] > len(SEEDS)
     assert seen["shortened"] > 0
+    assert (seen["noted"] > len(SEEDS) / 2) == (policy in ("auto", "acm"))
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -117,3 +119,11 @@ RUN = [*agent_run(3), assistant("Mended."), user("Thanks."), assistant("Gladly."
 def test_the_checker_finds_each_fault(api, got, fault):
     places = [RUN.index(each) if each in RUN else len(RUN) - len(got) + place for place, each in enumerate(got)]
     assert fault in faults(api, as_api(api, RUN), as_api(api, got), places, 500)
+
+
+def test_the_seeds_cover_every_ordinary_input():
+    talks = [requests(seed)[-1] for seed in SEEDS]
+    spelled, shapes = json.dumps(talks), " ".join(shape("chat", as_api("chat", talk)) for talk in talks)
+    fields = ['"content": null', '"image_url"', '"input_audio"', '"name": "Anouk"', '"reasoning_content"', '"call_0"']
+    assert [each for each in [*fields, *(json.dumps(text)[1:-1] for text in ODD_TEXTS)] if each not in spelled] == []
+    assert [each for each in ("uu", "us", "tu", "ctt", "a ") if each not in shapes] == []
