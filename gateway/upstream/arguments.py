@@ -47,6 +47,8 @@ _STORED_FUNCTIONS = {
 _MODEL = re.compile(r"(?!.*(\.\.|//))[\w.:/@+-]+", re.ASCII)
 # Given no key, litellm would look for one in the gateway's environment.
 _NO_KEY = "none"
+# litellm reads a value that starts like this as the place to fetch a secret from.
+_REFERENCES = ("os.environ/", "oidc/")
 
 
 class MissingKey(WinnowError):
@@ -57,7 +59,7 @@ class MissingKey(WinnowError):
 def settings(target: Target, call: Outbound) -> dict[str, Any]:
     """Where the call goes and with whose key. Only the route decides that."""
     key = held_key(target) if target.holds_key else callers_key(call.headers)
-    if not (key or target.holds_key or target.base_url):
+    if not (key or target.holds_key or target.base_url) or (key or "").lower().startswith(_REFERENCES):
         raise MissingKey(f"Send your {target.provider} key as the API key, or give the route an `api_key_env`.")
     beta = {"anthropic-beta": call.headers["anthropic-beta"]} if "anthropic-beta" in call.headers else None
     base = {"anthropic": anthropic_root(target), "openai": target.base_url or "https://api.openai.com/v1"}

@@ -13,9 +13,8 @@ from gateway.model import WINDOW_MARGIN, Model, Usage
 from gateway.upstream.dispatch import Upstreams
 from gateway.upstream.hosts import local_url, looks_like_ollama
 from gateway.upstream.known import known_model
+from gateway.upstream.local import Served
 from gateway.upstream.overflow import Overflow, read_overflow
-
-__all__ = ["Catalog", "known_model"]
 
 logger = logging.getLogger("winnow")
 
@@ -40,6 +39,7 @@ _BLIND_STEP = 0.6
 
 @dataclass(slots=True)
 class _Entry:
+    served: Served | None = None
     base: Model = field(default_factory=Model)
     model: Model = field(default_factory=Model)
     """`base` with all that has been learned."""
@@ -88,17 +88,14 @@ class Catalog:
         return entry.model
 
     async def _refresh(self, target: Target, entry: _Entry) -> None:
-        served, expires = None, math.inf
+        expires = math.inf
         if (url := local_url(target)) and (not target.context_window or looks_like_ollama(target)):
             try:
-                served = await self._local.ask(target, url)
-                expires = time.monotonic() + _ASK_EVERY
+                entry.served = await self._local.ask(target, url) or entry.served
+                expires = time.monotonic() + (_ASK_EVERY if entry.served else _LIMIT_LASTS)
             except UpstreamError as error:
-                if entry.ratios and not isinstance(error, UpstreamTimeout):
-                    entry.expires = 0.0
-                    return
                 expires = time.monotonic() + _ASK_EVERY if isinstance(error, UpstreamTimeout) else 0.0
-        base = await asyncio.to_thread(known_model, target, served)
+        base = await asyncio.to_thread(known_model, target, entry.served)
         if base != entry.base or time.monotonic() >= entry.limits_until:
             entry.limits, entry.limits_until = Overflow(), math.inf
         if not entry.ratios:
@@ -132,7 +129,8 @@ class Catalog:
 
         The size of an image or a file is a guess, so unless the prompt was `text_only` its count teaches nothing.
         """
-        if not (overflow := read_overflow(status, reply)) or not (entry := self._entries.get(target.name)):
+        overflow, entry = read_overflow(status, reply), self._entries.get(target.name)
+        if not (overflow and entry and entry.ratios):
             return None
         explained, ratio = overflow.window or overflow.max_input, (overflow.prompt or 0) / counted
         if text_only and entry.model.scale < ratio <= _PLAUSIBLE[1]:

@@ -12,9 +12,10 @@ from gateway.upstream import prices
 from gateway.upstream.hosts import looks_like_ollama, provider_of
 from gateway.upstream.local import OLLAMA_WINDOW, Served
 
-# A model's tokens for each of o200k's, until its upstream has reported some. Claude's are known to be 15 to 20% more.
+# A model's tokens for each of o200k's, until its upstream has reported some. Claude's are known to be 15 to 20% more,
+# and Ollama serves many models with a small vocabulary.
 _FOREIGN_SCALE = 1.15
-_CLAUDE_SCALE = 1.25
+_DENSE_SCALE = 1.25
 _OPENAI = re.compile(r"(^|[/:])(gpt-(?!3|4$|4-)|chatgpt-|o\d)")
 # The map gives most models' whole window as their input limit. These caps of OpenAI's, and Gemini's, leave output out.
 _INPUT_CAPS = (272_000, 922_000)
@@ -42,7 +43,7 @@ def known_model(target: Target, served: Served | None = None) -> Model:
     listed = (prices.listing(provider, target.model) if needs_map else None) or prices.Listing()
     price = target.price or _price(listed)
     model = Model(
-        window, price=price.input if price else None, cache=_cache(target, price, listed), scale=_scale(target)
+        window, price=price.input if price else None, cache=_cache(target, price, listed), scale=_scale(target, served)
     )
     if served:
         # A route cannot make Ollama's window larger: it would only cut the prompt.
@@ -61,10 +62,10 @@ def _is_claude(target: Target) -> bool:
     return "claude" in target.model.lower() or target.provider == "anthropic"
 
 
-def _scale(target: Target) -> float:
+def _scale(target: Target, served: Served | None) -> float:
     if target.provider == DEMO or _OPENAI.search(target.model):
         return 1.0
-    return _CLAUDE_SCALE if _is_claude(target) else _FOREIGN_SCALE
+    return _DENSE_SCALE if _is_claude(target) or (served and served.truncates) else _FOREIGN_SCALE
 
 
 def _price(listed: prices.Listing) -> Price | None:

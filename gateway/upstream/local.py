@@ -13,13 +13,14 @@ from gateway.upstream.base import Outbound, Reply, WholeReply
 from gateway.upstream.hosts import root
 from gateway.upstream.http import HttpUpstream
 from gateway.wire.apis import CHAT, WIRES
+from gateway.wire.base import Request, Wire
 from gateway.wire.fields import counted
 
 OLLAMA_WINDOW = 4096
 PROBE_TIMEOUT = 10.0
 
 _CANARY = "winnow-canary"
-# The canary is padded to this share of the window, so that a prompt that passes leaves room for an answer.
+# The canary is padded by the requested output, up to this share of the window, so that room for an answer is left.
 _PADDING = 1 / 16
 
 
@@ -76,17 +77,20 @@ class LocalServers:
         window = self._ollamas.get((url, target.model))
         if not window or target.shadow or len(call.body) < window / 2 or all(call.api != w.path for w in WIRES):
             return None
-        if await self._fits(target, url, window, *_as_chat(call)):
+        request = call.wire.parse(call.body)
+        padding = min(request.output or window, int(window * _PADDING))
+        if await self._fits(target, url, padding, *_as_chat(call.wire, request)):
             return None
-        if not await self._fits(target, url, window, [{"role": "user", "content": "."}]):
+        if not await self._fits(target, url, 0, [{"role": "user", "content": "."}]):
             return None  # This template does not show the canary at all.
         error = ContextOverflow(f"This prompt exceeds the context window of {target.name!r}: Ollama would cut it.")
         return WholeReply(call.wire.error(error), error.status)
 
-    async def _fits(self, target: Target, url: str, window: int, messages: Sequence[Any], tools: object = None) -> bool:
+    async def _fits(
+        self, target: Target, url: str, padding: int, messages: Sequence[Any], tools: object = None
+    ) -> bool:
         head = next((i for i, message in enumerate(messages) if message["role"] != "system"), len(messages))
-        padding = " a" * int(window * _PADDING)
-        canary = [{"role": "user", "content": _CANARY + padding}, {"role": "assistant", "content": "."}]
+        canary = [{"role": "user", "content": _CANARY + " a" * padding}, {"role": "assistant", "content": "."}]
         body = {"model": target.model, "messages": [*messages[:head], *canary, *messages[head:]], "tools": tools}
         answer = await self._http.ask(target, url, CHAT.path, {**body, "max_tokens": 1, "_debug_render_only": True})
         if answer and "_debug_info" not in answer:
@@ -94,11 +98,10 @@ class LocalServers:
         return "_debug_info" not in answer or _CANARY in str(answer["_debug_info"])
 
 
-def _as_chat(call: Outbound) -> tuple[Sequence[Any], object]:
+def _as_chat(wire: Wire, request: Request) -> tuple[Sequence[Any], object]:
     """Messages and tools. Only chat completions can be rendered, so the other APIs' text stands in for them."""
-    if call.wire is CHAT:
-        body = jsonio.loads(call.body)
+    if wire is CHAT:
+        body = jsonio.loads(request.body)
         return body["messages"], body.get("tools")
-    request = call.wire.parse(call.body)
     schemas = [{"role": "system", "content": schema.decode(errors="replace")} for schema in request.schemas]
     return [*schemas, *({"role": message.role, "content": message.text} for message in request.messages)], None

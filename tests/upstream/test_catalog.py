@@ -1,13 +1,16 @@
 """What the gateway learns of a model's window and tokens, as its client and its upstream see it."""
 
+import asyncio
 import itertools
 
 import httpx
 import pytest
 from aiohttp import web
 
+from gateway.upstream.catalog import Catalog
+from gateway.upstream.dispatch import Upstreams
 from tests.conversations import assistant, chat, user
-from tests.servers import running_gateway, serving
+from tests.servers import free_port, running_gateway, serving
 from tests.upstreams import answering, chat_upstream, failing
 
 WINDOW = 4000
@@ -32,12 +35,12 @@ def self_hosted():
     app = web.Application()
     app.add_routes([web.get("/vllm/v1/models", models), web.get("/llama/props", props)])
     app.router.add_post("/{server}/v1/chat/completions", complete)
-    return serving(app)
+    return app
 
 
 @pytest.fixture(scope="module")
 def servers(new_home):
-    with chat_upstream() as upstream, self_hosted() as local:
+    with chat_upstream() as upstream, serving(self_hosted()) as local:
         routes = {
             "unknown-*": {"base_url": upstream.url},
             "small-*": {"base_url": upstream.url, "context_window": WINDOW},
@@ -90,6 +93,23 @@ def sent(response):
 @pytest.mark.parametrize(("model", "window"), [("vllm", 3000), ("llama", 2000), ("pinned", 6000), ("gpt-4", 8192)])
 def test_the_window_is_the_routes_else_the_servers_else_the_maps(ask, upstream, model, window):
     assert window * 0.7 < sent(ask(model, chat(120))) < window
+
+
+def test_a_server_that_starts_after_the_gateway_is_asked_once_it_is_up(configure):
+    async def windows():
+        config = configure({"llama": {"base_url": f"http://127.0.0.1:{port}/llama/v1"}})
+        upstreams, runner = Upstreams(config), web.AppRunner(self_hosted())
+        catalog, target = Catalog(upstreams), config.target("llama")
+        before = await catalog.describe(target)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", port).start()
+        after = await catalog.describe(target)
+        await upstreams.close()
+        await runner.cleanup()
+        return before.window, after.window
+
+    port = free_port()
+    assert asyncio.run(windows()) == (None, 2000)
 
 
 def test_a_missing_limit_is_reported_once(ask, servers, upstream):

@@ -69,7 +69,7 @@ def test_the_window_is_the_one_that_the_request_will_get(small):
     gateway, url, bodies = small
     answer = complete(gateway, LONG)
     assert_uncut(url, bodies[-1], answer, SMALL)
-    assert gateway.audit_of(answer)["retries"] == 0
+    assert gateway.audit_of(answer)["retries"] <= 1, "the canary alone would need three"
 
 
 def test_an_oversized_single_message_is_cut_and_marked_not_refused(small):

@@ -275,8 +275,10 @@ def test_the_key_is_the_callers_and_never_one_from_the_environment(world, provid
     assert AMBIENT not in keyed + keyless
 
 
-def test_a_caller_without_a_key_is_told_so(world):
-    response = httpx.post(f"{world.gateway.url}/v1/chat/completions", json={"model": "keyless", "messages": HELLO})
+@pytest.mark.parametrize(("model", "key"), [("keyless", ""), ("mistral", "os.environ/HELD")])
+def test_a_caller_without_a_key_of_its_own_is_told_so(world, model, key):
+    body = {"model": model, "messages": HELLO}
+    response = httpx.post(f"{world.gateway.url}/v1/chat/completions", json=body, headers={"x-api-key": key}, timeout=60)
     assert response.status_code == 401
     assert "api_key_env" in response.json()["error"]["message"]
 
