@@ -33,7 +33,8 @@ class Files:
         self._file: FileIO | None = None
         self._day, self._torn, self._failing, self._closed = 0.0, False, False, False
         self._untidy = threading.Event()
-        threading.Thread(target=self._keep_tidy, name="audit retention", daemon=True).start()
+        self._tidier = threading.Thread(target=self._keep_tidy, name="audit retention", daemon=True)
+        self._tidier.start()
 
     def write(self, line: bytes) -> bool:
         try:
@@ -57,6 +58,7 @@ class Files:
         self._closed = True
         self._untidy.set()
         self._release()
+        self._tidier.join(DRAIN_SECONDS)
 
     def _current(self) -> FileIO:
         now = time.time()

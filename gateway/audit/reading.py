@@ -1,5 +1,6 @@
 """Finding the files of one gateway or many, and one record in them."""
 
+import stat
 from codecs import BOM_UTF8
 from collections.abc import Iterable
 from contextlib import suppress
@@ -20,14 +21,15 @@ def log_files(places: Iterable[Path], since: datetime | None = None) -> list[Pat
 
     A file last written before `since` holds nothing later, and is left out.
     """
-    found = {}
+    found, earliest = {}, since.timestamp() if since else 0
     for place in places:
         for path in place.rglob("*.jsonl") if place.is_dir() else [place]:
             # Retention may delete a file at any moment.
             with suppress(FileNotFoundError):
-                found[path.resolve()] = path.stat().st_mtime
-    earliest = since.timestamp() if since else 0
-    return sorted((path for path in found if found[path] >= earliest), key=lambda path: -found[path])
+                state = path.stat()
+                if not stat.S_ISDIR(state.st_mode) and state.st_mtime >= earliest:
+                    found[path.resolve()] = state.st_mtime, path.absolute()
+    return [path for _, path in sorted(found.values(), reverse=True)]
 
 
 def find(files: Iterable[Path], request_id: str) -> Record | None:

@@ -134,7 +134,7 @@ def outline(conversation: Conversation, plan: Plan) -> Outline:
 
 def checksum(keys: Sequence[bytes]) -> int:
     """Tells `explain` that it was given the wrong request. Sixteen bits are too few to find a text by guessing."""
-    return zlib.crc32(b"".join(keys)) & 0xFFFF
+    return zlib.crc32(b"".join(keys)[::8]) & 0xFFFF
 
 
 def _ranges(indexes: Iterable[int]) -> str:

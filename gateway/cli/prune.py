@@ -22,14 +22,13 @@ def prune(
     from gateway.cli.transcripts import NO_MODEL, read_entries
     from gateway.config.settings import load_config
     from gateway.errors import InvalidRequest
-    from gateway.upstream.dispatch import remote_models
 
     settings, entries = load_config(config), read_entries(file)
-    with remote_models(settings) as remote:
-        pruner = forgetful_pruner(remote)
-        for entry in entries:
-            terms = Terms.of(settings, model or entry.model or NO_MODEL, budget)
-            chosen = named_policy(settings, policy or terms.target.policy)
+    each_terms = [Terms.of(settings, model or entry.model or NO_MODEL, budget) for entry in entries]
+    policies = {name: named_policy(settings, name) for name in {policy or each.target.policy for each in each_terms}}
+    with forgetful_pruner(settings, policies.values()) as pruner:
+        for entry, terms in zip(entries, each_terms, strict=True):
+            chosen = policies[policy or terms.target.policy]
             try:
                 pruned = pruner.prune(terms.order(entry.request, chosen, time=0))
             except InvalidRequest as error:

@@ -6,7 +6,6 @@ import typer
 from gateway.cli.options import ConfigPath
 
 DEFAULT_MODEL = "gpt-5"
-DEFAULT_POLICIES = ("auto", "dycp", "acm", "recent")
 
 
 def replay(
@@ -36,22 +35,19 @@ def replay(
     from rich.console import Console
     from rich.progress import Progress
 
-    from gateway.cli.simulation import Outcome, as_text, turns
-    from gateway.cli.terms import Terms, forgetful_pruner, named_policy
+    from gateway.cli.simulation import Outcome, as_text, chosen_policies, turns
+    from gateway.cli.terms import Terms, forgetful_pruner
     from gateway.cli.transcripts import read_entries
     from gateway.config.settings import load_config
 
-    settings, pruner = load_config(config), forgetful_pruner()
+    settings = load_config(config)
     entries = [(entry, model or entry.model or DEFAULT_MODEL) for file in files for entry in read_entries(file)]
     terms = {name: Terms.of(settings, name, budget) for name in dict.fromkeys(name for _, name in entries)}
-    asked = [name for names in policy or () for name in names.split(",")]
-    references = ["off", *(asked or [*(each.target.policy for each in terms.values()), *DEFAULT_POLICIES])]
-    policies = {each.fingerprint: each for each in (named_policy(settings, name) for name in references)}.values()
-    for each in policies:
-        pruner.load(each)
+    policies = chosen_policies(settings, [name for names in policy or () for name in names.split(",")], terms.values())
     requests = list(turns(((entry, terms[name]) for entry, name in entries), gap))
     outcomes, console = [Outcome(each.name) for each in policies], Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4) as progress:
+    progress = Progress(console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4)
+    with forgetful_pruner(settings, policies) as pruner, progress:
         # Turn by turn for all the policies, so that a message is analysed once and is still in memory for the next.
         for turn in progress.track(requests, description="Replaying"):
             for outcome, each in zip(outcomes, policies, strict=True):

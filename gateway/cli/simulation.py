@@ -5,16 +5,18 @@ from dataclasses import dataclass, replace
 
 from gateway.audit.tables import table
 from gateway.audit.wording import UNKNOWN, counted, dollars, money_saved, percent
-from gateway.cli.terms import Terms
+from gateway.cli.terms import Terms, calls_upstream, named_policy
 from gateway.cli.transcripts import Entry
 from gateway.config.policy import Policy
+from gateway.config.settings import Config
 from gateway.conversation import Message, digest
-from gateway.errors import ContextOverflow
+from gateway.errors import ContextOverflow, InvalidRequest
 from gateway.pruner import Pruner
 
 # A request is known again in a later one by this many messages before its last, which a client may rewrite.
 _ANCHOR = 8
 DEFAULT_GAP = 30.0
+DEFAULT_POLICIES = ("auto", "dycp", "acm", "recent")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +59,15 @@ class Outcome:
             self.unpriced_requests += 1
         else:
             self.cost, self.cost_without = (self.cost or 0) + bill.cost, (self.cost_without or 0) + bill.cost_without
+
+
+def chosen_policies(config: Config, asked: Sequence[str], terms: Iterable[Terms]) -> list[Policy]:
+    """`off` comes first, as what the others are compared with."""
+    routes_own = [each.target.policy for each in terms if not calls_upstream(config.policy(each.target.policy))]
+    policies = [named_policy(config, name) for name in ("off", *(asked or (*routes_own, *DEFAULT_POLICIES)))]
+    for policy in filter(calls_upstream, policies):
+        raise InvalidRequest(f"policy '{policy.name}' uses a remote model, and replay sends nothing; choose another")
+    return list({policy.fingerprint: policy for policy in policies}.values())
 
 
 def turns(entries: Iterable[tuple[Entry, Terms]], gap: float | None) -> Iterator[Turn]:

@@ -1,5 +1,7 @@
 """The terms on which `prune` and `replay` run, with no server: the configuration's, unless an option says otherwise."""
 
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +16,7 @@ from gateway.errors import InvalidRequest
 from gateway.model import Model
 from gateway.pruner import Order, Pruner
 from gateway.store.memory import NoStore
-from gateway.text.interfaces import RemoteModels
-from gateway.upstream.catalog import known_model
+from gateway.upstream.known import known_model
 from gateway.wire.base import Request
 
 
@@ -44,9 +45,24 @@ def named_policy(config: Config, reference: str) -> Policy:
     return config.policies.get(reference.strip().lower()) or load_policy(reference, Path())
 
 
-def forgetful_pruner(remote: RemoteModels | None = None) -> Pruner:
+def calls_upstream(policy: Policy) -> bool:
+    return "remote" in (policy.encoder.kind, policy.summariser.kind)
+
+
+@contextmanager
+def forgetful_pruner(config: Config, policies: Collection[Policy]) -> Iterator[Pruner]:
     """It keeps plans and embeddings in memory only, so a run leaves no trace of the conversations."""
-    return Pruner(NoStore(), home() / "cache", remote)
+    with ExitStack() as stack:
+        remote = None
+        if any(map(calls_upstream, policies)):
+            # The HTTP client takes longer to import than most files take to prune.
+            from gateway.upstream.dispatch import remote_models
+
+            remote = stack.enter_context(remote_models(config))
+        pruner = Pruner(NoStore(), home() / "cache", remote)
+        for policy in policies:
+            pruner.load(policy)
+        yield pruner
 
 
 def _tokens(budget: str | None) -> int | None:

@@ -51,7 +51,7 @@ async function load() {
     if (turn !== state.loads) return;
     say("failure", `The figures could not be loaded: ${error.message}`);
   }
-  const wait = Math.max(REFRESH_MS, (performance.now() - began) * REFRESH_FACTOR);
+  const wait = Math.max(REFRESH_MS, state.data?.total.requests ? (performance.now() - began) * REFRESH_FACTOR : 0);
   state.timer = setTimeout(() => document.hidden || load(), wait);
 }
 

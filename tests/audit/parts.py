@@ -1,0 +1,91 @@
+"""Records, files and commands for the audit's tests."""
+
+import json
+import time
+from contextlib import closing
+
+import httpx
+from typer.testing import CliRunner
+
+from gateway.audit.facts import Facts
+from gateway.audit.log import AuditLog
+from gateway.cli.main import app
+from gateway.config.audit import AuditSettings
+from gateway.conversation import Conversation, Message, Plan
+from gateway.errors import WinnowError
+from gateway.model import Bill
+
+PRICE = {"input": 2.0, "cache_read": 0.2}
+
+
+def facts(tokens_in=1000, tokens_out=400, cost=0.4, cost_without=1.0, measured=True, age=0, **fields):
+    """A served request of three messages, of which the last was kept."""
+    messages = [Message.of("user", "one"), Message.of("assistant", "two"), Message.of("user", "three")]
+    usual = {
+        "api": "chat",
+        "client": "app",
+        "time": time.time() - age,
+        "model": "m",
+        "routed": True,
+        "policy": "dycp",
+        "conversation": Conversation(messages, [tokens_in - tokens_out, 0, tokens_out]),
+        "plan": Plan((2,), tokens_out, "relevant spans"),
+        "status": 200,
+        "overhead_ms": 1.0,
+        "ttft_ms": 100.0,
+        "bill": Bill(cost, cost_without, measured),
+    }
+    return Facts(**{**usual, **fields})
+
+
+def refused(status, **fields):
+    return facts(cost=None, cost_without=None, measured=False, status=status, ttft_ms=None, **fields)
+
+
+def write_log(home, *all_facts, **settings):
+    """Through the real writer. Gives the folder."""
+    with closing(AuditLog(AuditSettings(console=False, **settings), home)) as log:
+        for each in all_facts:
+            log.write(each)
+    return log.folder
+
+
+def lines_of(folder):
+    return [json.loads(line) for path in sorted(folder.glob("*.jsonl")) for line in path.read_bytes().splitlines()]
+
+
+def run(*args, stdin=None):
+    result = CliRunner().invoke(app, list(map(str, args)), input=stdin, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def run_json(*args):
+    return json.loads(run(*args, "--json").stdout)
+
+
+def complaint(*args):
+    """What the user is told of a command that must fail."""
+    result = CliRunner().invoke(app, list(map(str, args)))
+    assert isinstance(result.exception, WinnowError), result.exception or result.output
+    return str(result.exception)
+
+
+def ask(gateway, messages, model="m", headers=None, **fields):
+    body = json.dumps({"model": model, "messages": messages, **fields})
+    url = f"{gateway.url}/v1/chat/completions"
+    return httpx.post(url, content=body, headers=headers, timeout=120, trust_env=False, verify=False)
+
+
+def get(gateway, path, **options):
+    return httpx.get(gateway.url + path, timeout=120, trust_env=False, verify=False, **options)
+
+
+def saved(path, value):
+    path.write_text(json.dumps(value))
+    return path
+
+
+def saved_lines(path, values):
+    path.write_text("".join(f"{json.dumps(value)}\n" for value in values))
+    return path
