@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 Role = Literal["system", "user", "assistant", "tool"]
 Span = tuple[int, int]
@@ -139,7 +139,7 @@ class Conversation:
         return range(start, stop)
 
     def indexes(self, letters: str) -> list[int]:
-        return [found.start() for found in re.finditer(f"[{letters}]", self.shape)]
+        return [found.start() for found in re.finditer(f"[{letters}]" if letters[1:] else letters, self.shape)]
 
     def size(self, indexes: Iterable[int]) -> int:
         return sum(map(self.tokens.__getitem__, indexes))
@@ -191,8 +191,8 @@ class Plan:
     """For those of `kept` that cannot be forwarded whole."""
     why: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """Indexes of messages, under the reason each was kept or quoted for."""
-    scores: Sequence[float] = ()
-    """Relevance to the question, for each message."""
+    scores: Any = ()
+    """Relevance to the question, for each message: a sequence or an array of floats."""
 
     @classmethod
     def whole(cls, conversation: Conversation, reason: str) -> "Plan":

@@ -1,11 +1,12 @@
 """What is known about the model behind a route, and what it reports having read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # Reserved for the answer when the request names no output limit: an eighth of the window, up to this.
 DEFAULT_OUTPUT = 4096
 # Providers frame messages and schemas in ways that a count from outside cannot see.
 WINDOW_MARGIN = 0.98
+LONG_WRITE = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +41,17 @@ class Model:
         """The most prompt tokens, as Winnow counts them, that the model takes."""
         limits = [self.max_input] if self.max_input else []
         if self.window:
-            limits.append(self.window - (requested_output or min(self.window // 8, DEFAULT_OUTPUT)))
+            output = requested_output or min(self.window // 8, DEFAULT_OUTPUT)
+            # Clients of such a server often allow more output than its whole window.
+            limits.append(self.window - (min(output, self.window // 2) if self.truncates else output))
         return max(0, int(min(limits) * WINDOW_MARGIN / self.scale)) if limits else None
+
+    def keeping_for(self, ttl: float | None) -> "Model":
+        """With the lifetime that a request asks of the cache. An opt-in cache charges more to keep for an hour."""
+        if not (self.cache and ttl):
+            return self
+        write = LONG_WRITE if self.cache.opt_in and ttl >= 3600 else self.cache.write
+        return replace(self, cache=replace(self.cache, ttl=ttl, write=write))
 
 
 @dataclass(frozen=True, slots=True)

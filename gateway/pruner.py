@@ -9,6 +9,7 @@ from gateway.conversation import Conversation, Plan, Rewrite, digest
 from gateway.model import Bill, Model, Usage
 from gateway.pruning.account import Account, Lineage
 from gateway.pruning.acm import acm
+from gateway.pruning.auto import auto
 from gateway.pruning.cost import Ledger
 from gateway.pruning.dycp import dycp
 from gateway.pruning.framing import rewrite
@@ -18,15 +19,16 @@ from gateway.store.base import Store
 from gateway.store.memory import Memo
 from gateway.store.records import Records
 from gateway.text import tokens
-from gateway.text.analysis import Analyser
+from gateway.text.analysis import Analyser, Analysis
 from gateway.text.components import ComponentLoader
 from gateway.text.features import Features
 from gateway.text.interfaces import RemoteModels
 from gateway.wire.base import Request
 
-ALGORITHMS: dict[str, Callable[[Job], Plan]] = {"auto": dycp, "dycp": dycp, "acm": acm, "recent": recent, "off": off}
+ALGORITHMS: dict[str, Callable[[Job], Plan]] = {"auto": auto, "dycp": dycp, "acm": acm, "recent": recent, "off": off}
 # A body under this many bytes is seldom pruned, so its messages are counted but not yet embedded.
 SHORT_BODY = 16_000
+QUICK_MESSAGES = 2000
 ACCOUNT_TTL = 86_400
 # A client checks a budget with a count of its own, which may differ a little from ours.
 BUDGET_MARGIN = 0.99
@@ -73,30 +75,41 @@ class Pruner:
 
     def warm(self) -> None:
         """Loads what the light components need, which otherwise the first long request would wait for."""
-        self._analyser.describe([""])
+        self._analyser.describe(["warm"])
+
+    def is_quick(self, order: Order) -> bool:
+        """Whether `prune` will take a few milliseconds at most, which is less than a thread would cost."""
+        request = order.request
+        if not (order.policy.light and self._analyser.ready) or len(request.messages) > QUICK_MESSAGES:
+            return False
+        return len(request.body) < SHORT_BODY or self._analyser.unseen(request.messages) < SHORT_BODY
 
     def prune(self, order: Order) -> Pruned:
         """Raises ContextOverflow if what must be kept cannot fit."""
-        request, policy, model = order.request, order.policy, order.model
-        conversation = self._measure(request, policy.algorithm in ("auto", "dycp", "acm"))
-        lineage, ledger = None, Ledger(conversation, model, ttl=request.cache_ttl, client_marks=request.marks_cache)
+        request, policy, model = order.request, order.policy, order.model.keeping_for(order.request.cache_ttl)
+        searched = policy.algorithm in ("auto", "dycp", "acm") and len(request.body) >= SHORT_BODY
+        analyses = self._analyser.analyse(request.messages) if searched else None
+        conversation = self._measure(request, analyses)
+        lineage, ledger = None, Ledger(conversation, model, client_marks=request.marks_cache)
         if model.cache and conversation.total >= model.cache.minimum / 2 and len(conversation) > conversation.head:
             lineage = Lineage(conversation, digest(order.scope, policy.fingerprint), request.schemas)
             if precedent := lineage.find(self._accounts.get):
                 ledger = replace(ledger, precedent=precedent, age=order.time - precedent.account.time)
         if request.history_upstream:
             return Pruned(order, conversation, Plan.whole(conversation, "history is upstream"), None, ledger, None)
-        plan = ALGORITHMS[policy.algorithm](self._job(order, conversation, ledger))
+        plan = ALGORITHMS[policy.algorithm](self._job(order, conversation, ledger, analyses))
         marks = [] if policy.algorithm == "off" else ledger.breakpoints(plan, steady=policy.algorithm == "auto")
-        changes = rewrite(conversation, plan, marks) if marks or plan.changes(conversation) else None
+        # Thinking that was signed under an earlier cut needs the same care when the messages go whole.
+        changed = marks or plan.changes(conversation) or (ledger.balance.cut and request.signed)
+        changes = rewrite(conversation, plan, marks) if changed else None
         return Pruned(order, conversation, plan, changes, ledger, lineage)
 
     def fall_back(self, order: Order) -> Pruned:
         """For when `prune` fails: whole if that fits, else the newest turns. It needs no store and no model."""
         order = replace(order, policy=Policy(algorithm="recent", pin=order.policy.pin))
-        conversation = self._measure(order.request, searched=False)
+        conversation = self._measure(order.request, None)
         ledger = Ledger(conversation, order.model, client_marks=order.request.marks_cache)
-        plan = (off if order.request.history_upstream else recent)(self._job(order, conversation, ledger))
+        plan = (off if order.request.history_upstream else recent)(self._job(order, conversation, ledger, None))
         changes = rewrite(conversation, plan) if plan.changes(conversation) else None
         return Pruned(order, conversation, plan, changes, ledger, None)
 
@@ -107,20 +120,18 @@ class Pruner:
             self._accounts.put(pruned.lineage.anchor, pruned.lineage.account(pruned.plan, pruned.order.time, balance))
         return bill
 
-    def _measure(self, request: Request, searched: bool) -> Conversation:
+    def _measure(self, request: Request, analyses: list[Analysis] | None) -> Conversation:
         messages, schemas = request.messages, request.schemas
-        if searched and len(request.body) >= SHORT_BODY:
-            sizes = [analysis.size for analysis in self._analyser.analyse(messages)]
-        else:
-            sizes = self._analyser.sizes(messages)
+        sizes = [analysis.size for analysis in analyses] if analyses else self._analyser.sizes(messages)
         overhead = self._schemas.fill(schemas, lambda gaps: [tokens.schema_size(schemas[i]) for i in gaps])
         return Conversation(messages, sizes, tokens.PER_REPLY + sum(overhead))
 
-    def _job(self, order: Order, conversation: Conversation, ledger: Ledger) -> Job:
+    def _job(self, order: Order, conversation: Conversation, ledger: Ledger, analyses: list[Analysis] | None) -> Job:
         room = order.model.room(order.request.output)
         budget = order.budget or UNLIMITED
         if conversation.total > budget:
             budget = int(budget * BUDGET_MARGIN)
-        features = Features(conversation, self._analyser, self._components.load(order.policy), order.policy.lexical)
+        components = self._components.load(order.policy, order.scope)
+        features = Features(conversation, self._analyser, components, order.policy.lexical, analyses)
         ceiling = budget if room is None else min(room, budget)
         return Job(conversation, features, order.policy, ledger, ceiling, order.model.truncates)

@@ -71,8 +71,8 @@ class Policy(Section):
     summary_tokens_per_turn: Tokens = 30
 
     min_history: Tokens = 8000
-    recent_tokens: Tokens = 1000
-    recall_tokens: Tokens = 4500
+    recent_tokens: Tokens = 600
+    recall_tokens: Tokens = 4800
 
     @cached_property
     def light(self) -> bool:

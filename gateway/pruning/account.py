@@ -27,6 +27,8 @@ class Balance:
     """Paid since the last cut for reading tokens that a cut would drop."""
     misses: int = 0
     """Turns since the provider's cache last did what was expected of it."""
+    cut: bool = False
+    """Some request of the conversation was changed."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,8 +21,6 @@ class Ledger:
     precedent: Precedent | None = None
     age: float = 0.0
     """Seconds since the precedent."""
-    ttl: float | None = None
-    """The request's own."""
     client_marks: bool = False
     """The client asks for caching itself, where it is opt-in."""
     rent: float = 0.0
@@ -41,7 +39,7 @@ class Ledger:
             return "no earlier plan"
         if not self.precedent.same_head:
             return "system prompt or tools changed"
-        if self.age > (self.ttl or self.model.cache.ttl):
+        if self.age > self.model.cache.ttl:
             return "cache expired"
         if self.balance.misses >= _MISSES and self.balance.misses % _RETRY_EVERY:
             return "cache keeps missing"
@@ -109,7 +107,9 @@ class Ledger:
 
     def settle(self, plan: Plan, marked: bool, usage: Usage | None) -> tuple[Bill, Balance]:
         """`marked` says that Winnow set breakpoints."""
-        cache, scale, misses = self.model.cache, self.model.scale, self.balance.misses
+        cache, misses = self.model.cache, self.balance.misses
+        # The model's scale errs on the high side, which would flatter the saving.
+        scale = min(self.model.scale, max(1, usage.prompt / plan.tokens)) if usage else self.model.scale
         caching = cache is not None and (marked or self.client_marks or not cache.opt_in)
         expected = self.shared(plan)[1] if caching else 0
         prompt = usage.prompt if usage else plan.tokens * scale
@@ -123,10 +123,12 @@ class Ledger:
                 misses = 0 if hit else misses + 1
         elif misses >= _MISSES:
             misses += 1
-        direct = spent
-        if marked or plan.changes(self.conversation):
+        direct, changed = spent, plan.changes(self.conversation)
+        if marked or changed:
             direct = self._direct(prompt + (self.conversation.total - plan.tokens) * scale, scale, hit)
         old, dollars = self.balance, self.model.price
         measured = usage is not None and (reported is not None or not cache)
         bill = Bill() if dollars is None else Bill(spent * dollars / 1e6, direct * dollars / 1e6, measured)
-        return bill, Balance(old.spent + spent / scale, old.direct + direct / scale, self.rent, misses)
+        return bill, Balance(
+            old.spent + spent / scale, old.direct + direct / scale, self.rent, misses, old.cut or changed
+        )

@@ -1,8 +1,10 @@
 """The words around recalled and summarised text, and a plan spelled out in them."""
 
+import re
 from collections.abc import Sequence
+from itertools import count
 
-from gateway.conversation import Conversation, Digest, Edit, Note, Plan, Rewrite, digest
+from gateway.conversation import Conversation, Digest, Edit, Note, Plan, Rewrite
 from gateway.text.passages import GAP, spell
 
 _SUMMARY_TAG = "earlier_summary"
@@ -11,16 +13,17 @@ _SUMMARY_OPENING = "Older messages of this conversation were left out. Notes on 
 _QUOTES_OPENING = f"Quoted from earlier in this conversation, as background only; {GAP} marks omissions."
 
 # The most tokens that the framing adds to a digest, to a set of quotations, and to each quoted message's own size.
-DIGEST_FRAME = 56
-QUOTES_FRAME = 52
-PER_QUOTE = 3
+DIGEST_FRAME = 36
+QUOTES_FRAME = 31
+PER_QUOTE = 2
 
 
 def digest_note(conversation: Conversation, kept: Sequence[int], notes: Digest | None) -> list[Note]:
-    """On the first user message that is kept. Where that one comes before all that was dropped, after its text."""
-    host = next((index for index in kept if conversation.shape[index] == "u"), None)
-    if host is None or notes is None or not notes.tokens:
+    """On the first kept user message after what it covers; in an agent's run, after the text of the task."""
+    users = [index for index in kept if conversation.shape[index] == "u"]
+    if not users or notes is None:
         return []
+    host = next((index for index in users if index >= notes.summarised[1]), users[-1])
     return [Note(host, notes.tokens + DIGEST_FRAME, notes, after=host < notes.summarised[1])]
 
 
@@ -52,7 +55,7 @@ def _spell_note(conversation: Conversation, note: Note) -> str:
 
 
 def _delimit(tag: str, text: str) -> str:
-    """Quotations stay verbatim, so the tag gives way: text cannot contain its own hash."""
-    if "</" in text and tag in text.lower():
-        tag = f"{tag}_{digest(text.encode()).hex()[:12]}"
+    """Quotations stay verbatim, so the tag gives way: it takes a number that the text never uses with it."""
+    if "<" in text and (used := set(re.findall(rf"{tag}_?(\d*)", text.lower()))):
+        tag = f"{tag}_{next(number for number in count(2) if str(number) not in used)}"
     return f"<{tag}>\n{text}\n</{tag}>"

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from copy import copy
 
 from gateway.conversation import Excerpt, Note, Plan
 from gateway.errors import ContextOverflow
 from gateway.pruning.job import Job
+from gateway.text.relevance import Scores
 
 # Who may speak next across a gap. Templates want roles that alternate, from a user's; Mistral rejects a user's message
 # after a tool result, and Gemini a call that follows neither.
@@ -27,6 +29,13 @@ class Selection:
         self._why["system"] += self._system
         self.tokens = self._conversation.overhead + self._conversation.size(self._system)
         self._require()
+        self._forced = frozenset(self._excerpts)
+
+    def copy(self) -> "Selection":
+        twin = copy(self)
+        twin._chosen, twin._excerpts = bytearray(self._chosen), dict(self._excerpts)
+        twin._why = defaultdict(list, {why: list(indexes) for why, indexes in self._why.items()})
+        return twin
 
     def __contains__(self, index: int) -> bool:
         return bool(self._chosen[index]) or self._shape[index] == "s"
@@ -39,28 +48,41 @@ class Selection:
     def kept(self) -> list[int]:
         return sorted([index for indexes in self._why.values() for index in indexes])
 
-    def add(self, indexes: Iterable[int], why: str, within: int | None = None) -> bool:
-        """Keeps all of `indexes`, and what they need to be valid, if that takes at most `within` tokens and fits."""
+    def add(self, indexes: Iterable[int], why: str, within: int | None = None, cuts: Iterable[Excerpt] = ()) -> bool:
+        """Keeps all of `indexes`, and what they need to be valid, if that takes at most `within` tokens and fits.
+
+        Those that it adds and that have one of `cuts` are kept in that form.
+        """
         added = self._close(indexes)
+        shortened = {cut.index: cut for cut in cuts if cut.index in added}
         size = self._conversation.size(added)
+        size -= sum(self._conversation.tokens[index] - cut.tokens for index, cut in shortened.items())
         if added and size > (self.room if within is None else min(within, self.room)):
             for index in added:
                 self._chosen[index] = 0
             return False
         self.tokens += size
         self._why[why] += added
+        self._excerpts |= shortened
         return True
 
-    def add_newest(self, why: str, within: int) -> int:
-        """Keeps whole turns, from the newest back, for at most `within` more tokens. Returns where they start."""
-        limit, start = self.tokens + within, len(self._shape)
-        for turn in reversed(self._conversation.turns):
-            if not self.add(turn, why, limit - self.tokens):
-                break
-            start = turn.start
-        return start
+    def add_newest(self, why: str, within: int, at_least: int = 0) -> int:
+        """Keeps whole turns from the newest back, and returns where they start.
 
-    def plan(self, reason: str, notes: Sequence[Note] = (), scores: Sequence[float] = ()) -> Plan:
+        They take at most `within` more tokens, unless `at_least` turns take more.
+        """
+        limit, stop = self.tokens + within, len(self._shape)
+        for turns, start in enumerate(reversed(self._conversation.starts)):
+            if not self.add(range(start, stop), why, None if turns < at_least else limit - self.tokens):
+                break
+            stop = start
+        return stop
+
+    def holds(self, index: int, cut: Excerpt | None) -> bool:
+        """Whether the message is kept whole, as `cut`, or as fully as the limit allows."""
+        return index in self and (self._excerpts.get(index) in (None, cut) or index in self._forced)
+
+    def plan(self, reason: str, notes: Sequence[Note] = (), scores: Scores | tuple[()] = ()) -> Plan:
         tokens, excerpts = self.tokens + sum(note.tokens for note in notes), tuple(self._excerpts.values())
         why = {name: indexes for name, indexes in self._why.items() if indexes}
         return Plan(tuple(self.kept), tokens, reason, tuple(notes), excerpts, why, scores)
@@ -114,20 +136,21 @@ class Selection:
         return added + self._bridges(added)
 
     def _mark(self, indexes: Iterable[int]) -> list[int]:
-        added = []
+        added, chosen, shape = [], self._chosen, self._shape
         for wanted in indexes:
-            if wanted not in self:
-                block = [index for index in self._conversation.block(wanted) if index not in self]
-                for index in block:
-                    self._chosen[index] = 1
-                added += block
+            if not chosen[wanted] and shape[wanted] != "s":
+                for index in self._conversation.block(wanted):
+                    if not chosen[index] and shape[index] != "s":
+                        chosen[index] = 1
+                        added.append(index)
         return added
 
     def _bridges(self, added: list[int]) -> list[int]:
         """Keeps the messages that make each gap beside `added` one that a provider accepts."""
         chosen, pending, bridges = self._chosen, list(added), []
         while pending:
-            index = pending.pop()
+            if chosen[(index := pending.pop()) - 1 : index + 2] == b"\1\1\1":
+                continue
             for before, after in ((chosen.rfind(1, 0, index), index), (index, chosen.find(1, index + 1))):
                 if after > before + 1 and (bridge := self._bridge(before, after)) is not None:
                     fresh = self._mark([bridge])

@@ -37,6 +37,11 @@ class Memo(Generic[K, V]):
         self._young[key] = value
         self._weight += self._weigh(value) + _ENTRY
 
+    def gaps(self, keys: Sequence[K]) -> list[int]:
+        """The positions of the unknown keys."""
+        young, old = self._young, self._old
+        return [position for position, key in enumerate(keys) if key not in young and key not in old]
+
     def fill(self, keys: Sequence[K], compute: Callable[[list[int]], Sequence[V]]) -> list[V]:
         """The value of each key. `compute` is given the positions of the unknown ones, each key once."""
         values = list(map(self._young.get, keys))

@@ -1,10 +1,13 @@
-"""What is computed once for a message and kept: its size, its terms and its embedding."""
+"""What is computed once for a message and kept: its size, its cues, its terms and its embedding."""
 
+import re
 import struct
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,27 +16,41 @@ from gateway.conversation import Message
 from gateway.store.base import Store
 from gateway.store.memory import Cached, Memo
 from gateway.text import lexicon, tokens
+from gateway.text.cues import Cue, cues
 from gateway.text.lexicon import DIMENSIONS, NO_TERM, Lexicon, load_lexicon
 
-# A posting is a term in the high bits and how often the message has it in the low ones.
-COUNT_BITS = 8
-MAX_COUNT = 2**COUNT_BITS - 1
+# A posting is a term in the high bits, a bit for "in the label", and how often the message has it in the low ones.
+TERM_SHIFT = 8
+IN_LABEL = 128
+MAX_COUNT = 127
+HEADER = np.dtype([("size", "<u4"), ("cues", "<u4"), ("postings", "<u4"), ("vector", "i1", DIMENSIONS)])
+
 _KIND = f"static1.{lexicon.VERSION}"
-_HEADER = struct.Struct("<I")
+_SIZE = struct.Struct("<I")
+# What a message is filed under: a speaker, a time or a subject before a colon, or in square brackets.
+_LABEL = re.compile(r"[^\n]{1,60}?[^\d\s][:\]] ")
+# An assistant says what kind of reply it gives at the start; a user's instruction can be anywhere.
+_CUED_REPLY = 600
 
 
-@dataclass(frozen=True, slots=True)
-class Analysis:
+class Analysis(NamedTuple):
     size: int
-    vector: bytes
-    """int8, of length 127."""
+    header: bytes
+    """One `HEADER`. Its vector has length 127."""
     postings: bytes
     """uint32, by term. Never empty: every message has NO_TERM."""
 
     @classmethod
     def unpack(cls, record: bytes) -> "Analysis":
-        split = _HEADER.size + DIMENSIONS
-        return cls(_HEADER.unpack_from(record)[0], record[_HEADER.size : split], record[split:])
+        return cls(_SIZE.unpack_from(record)[0], record[: HEADER.itemsize], record[HEADER.itemsize :])
+
+
+def headers(analyses: Sequence[Analysis]) -> NDArray[np.void]:
+    return np.frombuffer(b"".join([analysis.header for analysis in analyses]), HEADER)
+
+
+def vectors(analyses: Sequence[Analysis]) -> NDArray[np.float32]:
+    return headers(analyses)["vector"].astype(np.float32)
 
 
 class Analyser:
@@ -41,7 +58,7 @@ class Analyser:
         self._folder, self._loading = folder, threading.Lock()
         self._lexicon: Lexicon | None = None
         self._records = Cached(store, _KIND, capacity=0)
-        self._analyses: Memo[bytes, Analysis] = Memo(2**24, lambda a: len(a.postings) + DIMENSIONS)
+        self._analyses: Memo[bytes, Analysis] = Memo(2**24, lambda a: len(a.postings) + HEADER.itemsize)
         self._sizes: Memo[bytes, int] = Memo(2**23, lambda size: 0)
 
     @property
@@ -49,6 +66,18 @@ class Analyser:
         with self._loading:
             self._lexicon = self._lexicon or load_lexicon(self._folder)
         return self._lexicon
+
+    @cached_property
+    def blank(self) -> Analysis:
+        return self.describe([""])[0]
+
+    @property
+    def ready(self) -> bool:
+        return self._lexicon is not None
+
+    def unseen(self, messages: Sequence[Message]) -> int:
+        """How many characters of these this process has yet to analyse."""
+        return sum(len(messages[i].text) + 100 for i in self._analyses.gaps([message.key for message in messages]))
 
     def sizes(self, messages: Sequence[Message]) -> list[int]:
         """For a conversation that will not be searched."""
@@ -63,27 +92,47 @@ class Analyser:
         return self._analyses.fill([message.key for message in messages], fetch)
 
     def describe(self, texts: Sequence[str]) -> list[Analysis]:
-        """For text that is no message, such as a question's own words or a passage. Nothing is kept."""
-        return list(map(Analysis.unpack, self._compute([Message.of("user", text) for text in texts])))
+        """For text that is no message, such as a question's own words or a passage. Nothing is stored."""
+        parts = [Message.of("user", text) for text in texts]
+        return self._analyses.fill(
+            [part.key for part in parts],
+            lambda gaps: list(map(Analysis.unpack, self._compute([parts[i] for i in gaps]))),
+        )
 
     def _compute(self, messages: Sequence[Message]) -> list[bytes]:
-        ids = [tokens.encode(message.text) for message in messages]
-        postings, bounds = _postings(self.lexicon, ids)
-        terms = postings >> COUNT_BITS
-        weights = self.lexicon.weights[terms] * np.sqrt(postings & MAX_COUNT, dtype=np.float32)
-        spans = list(map(slice, bounds, bounds[1:]))
-        sums = np.array([weights[span] @ self.lexicon.vectors(terms[span]) for span in spans])
-        vectors = np.rint(sums * (127 / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), 1))).astype(np.int8)
-        return [
-            _HEADER.pack(len(own) + tokens.beside_text(message)) + vector.tobytes() + postings[span].tobytes()
-            for message, own, vector, span in zip(messages, ids, vectors, spans, strict=True)
-        ]
+        words, ids = self.lexicon, [tokens.encode(message.text) for message in messages]
+        postings, bounds = _postings(words, ids, [tokens.encode(_label(message)) for message in messages])
+        terms, spans = postings >> TERM_SHIFT, list(map(slice, bounds, bounds[1:]))
+        weights = words.weights[terms] * np.sqrt(postings & MAX_COUNT, dtype=np.float32)
+        sums = np.array([weights[span] @ words.vectors(terms[span]) for span in spans])
+        head = np.empty(len(messages), HEADER)
+        head["size"] = [len(own) + tokens.beside_text(message) for message, own in zip(messages, ids, strict=True)]
+        head["cues"] = list(map(_cues, messages))
+        head["postings"] = [span.stop - span.start for span in spans]
+        head["vector"] = np.rint(sums * (127 / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), 1)))
+        return [own.tobytes() + postings[span].tobytes() for own, span in zip(head, spans, strict=True)]
 
 
-def _postings(words: Lexicon, ids: Sequence[NDArray[np.uint32]]) -> tuple[NDArray[np.uint32], list[int]]:
+def _label(message: Message) -> str:
+    found = _LABEL.match(message.content)
+    return f" {message.name} {found[0] if found else ''}" if found or message.name else ""
+
+
+def _cues(message: Message) -> int:
+    if message.role == "user":
+        return cues(message.content) | Cue.USER
+    return cues(message.content[:_CUED_REPLY]) if message.role == "assistant" else 0
+
+
+def _postings(
+    words: Lexicon, texts: Sequence[NDArray[np.uint32]], labels: Sequence[NDArray[np.uint32]]
+) -> tuple[NDArray[np.uint32], list[int]]:
     """Of all the texts in one sort, and where each text's begin."""
-    owners = np.arange(len(ids) + 1, dtype=np.int64) << 32
-    pairs = np.repeat(owners[:-1], list(map(len, ids))) | words.term[np.concatenate(ids)]
+    owners = np.arange(len(texts) + 1, dtype=np.int64) << 32
+    ids = list(chain(texts, labels))
+    pairs = np.repeat(np.tile(owners[:-1], 2), list(map(len, ids))) | words.term[np.concatenate(ids)]
+    labelled = pairs[sum(map(len, texts)) :]
     pairs, counts = np.unique(np.concatenate([pairs, owners[:-1] | NO_TERM]), return_counts=True)
-    postings = (pairs << COUNT_BITS | np.minimum(counts, MAX_COUNT)).astype(np.uint32)
+    postings = (pairs << TERM_SHIFT | np.minimum(counts, MAX_COUNT)).astype(np.uint32)
+    postings[np.searchsorted(pairs, labelled)] |= IN_LABEL
     return postings, np.searchsorted(pairs, owners).tolist()

@@ -1,73 +1,155 @@
 """What a policy may ask about the text of one conversation. Nothing is computed until it is asked for."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, reduce
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gateway.conversation import Conversation, Digest, Excerpt, Message
+from gateway.conversation import Conversation, Digest, Excerpt, Message, digest
+from gateway.store.memory import Memo
 from gateway.text import tokens
-from gateway.text.analysis import Analyser, Analysis
+from gateway.text.analysis import TERM_SHIFT, Analyser, Analysis, headers, vectors
 from gateway.text.entities import entity_list
+from gateway.text.index import CONTENT_WEIGHT, Index
 from gateway.text.interfaces import Components
 from gateway.text.passages import best_passages, spell
-from gateway.text.relevance import Scores, relevance, vectors
+from gateway.text.question import own_words
+from gateway.text.relevance import Relevance, Scores, by_encoder, relevance
+
+_TEMPLATE_WITNESSES = 2
+_EARLIER_QUESTIONS = 3
+_DIGESTS: Memo[tuple[object, ...], tuple[str, str, int]] = Memo(2**22, lambda tiers: 4 * tiers[2])
+
+
+@dataclass(frozen=True)
+class Question:
+    words: str
+    """The user's own."""
+    analysis: Analysis
+    cues: int
+    terms: int
+    leans_back: bool
+    """It has too few words to say what it is about."""
 
 
 class Features:
-    def __init__(self, conversation: Conversation, analyser: Analyser, components: Components, lexical: bool) -> None:
+    def __init__(
+        self,
+        conversation: Conversation,
+        analyser: Analyser,
+        components: Components,
+        lexical: bool,
+        analyses: list[Analysis] | None = None,
+    ) -> None:
         self._conversation, self._analyser, self._components = conversation, analyser, components
-        self._lexical = lexical
+        self._lexical, self._analyses = lexical, analyses
 
     @cached_property
     def analyses(self) -> list[Analysis]:
-        return self._analyser.analyse(self._conversation.messages)
+        return self._analyses or self._analyser.analyse(self._conversation.messages)
 
     @cached_property
-    def question(self) -> str:
-        return self._conversation.messages[self._conversation.question].text
+    def cues(self) -> NDArray[np.uint32]:
+        return headers(self.analyses)["cues"]
 
     @cached_property
-    def _asked(self) -> Analysis:
-        return self._analyser.describe([self.question])[0]
+    def index(self) -> Index:
+        """Of the history. What is sent in any case would only set the standard that the rest is held to."""
+        conversation, texts = self._conversation, list(self.analyses)
+        for place in (*range(conversation.head), conversation.question):
+            texts[place] = self._analyser.blank
+        return Index(self._analyser.lexicon, texts)
+
+    @cached_property
+    def questions(self) -> list[Question]:
+        """The newest, and as many before it as it leans on."""
+        index = self._conversation.question
+        found: list[Question] = []
+        while index >= 0 and len(found) <= _EARLIER_QUESTIONS and (not found or found[-1].leans_back):
+            found.append(self._question(index))
+            index = self._conversation.shape.rfind("u", 0, index)
+        return found or [self._question(len(self._conversation) - 1)]
+
+    def _question(self, index: int) -> Question:
+        messages, place = self._conversation.messages, index
+        earlier: list[str] = []
+        while len(earlier) < _TEMPLATE_WITNESSES and (place := self._conversation.shape.rfind("u", 0, place)) >= 0:
+            earlier.append(messages[place].content)
+        words = own_words(messages[index].content, earlier if len(earlier) == _TEMPLATE_WITNESSES else ())
+        analysis = self._analyser.describe([words])[0]
+        weights = self._analyser.lexicon.weights[np.frombuffer(analysis.postings, np.uint32)[1:] >> TERM_SHIFT]
+        leans_back = len(weights) <= 5 or np.count_nonzero(weights >= CONTENT_WEIGHT) <= 1
+        return Question(words, analysis, int(headers([analysis])["cues"][0]), len(weights), bool(leans_back))
+
+    @cached_property
+    def relevance(self) -> Relevance:
+        """Of each message, to the question or to one that it leans on."""
+        newest, *earlier = map(self._relevance, self.questions)
+        return reduce(Relevance.joined, earlier, newest)
+
+    def _relevance(self, question: Question) -> Relevance:
+        if self._lexical and not self._components.encoder:
+            return relevance(self.index, self.index.match(question.analysis))
+        cosines = self._cosines([message.text for message in self._conversation.messages], question)
+        cosines[self._conversation.question] = np.median(cosines)
+        return by_encoder(
+            cosines, relevance(self.index, self.index.match(question.analysis)) if self._lexical else None
+        )
 
     def turn_scores(self, turns: Sequence[range]) -> Scores:
         """The relevance of each turn to the question."""
-        messages = self._conversation.messages
         if self._lexical:
-            return np.maximum.reduceat(self.scores[: turns[-1].stop], [turn.start for turn in turns])
-        return self._cosines(["\n".join(messages[i].text for i in turn) for turn in turns])
+            return np.logaddexp.reduceat(self.relevance.odds[: turns[-1].stop], [turn.start for turn in turns])
+        messages = self._conversation.messages
+        return self._cosines(["\n".join(messages[i].text for i in turn) for turn in turns], self.questions[0])
 
-    @cached_property
-    def scores(self) -> Scores:
-        """The relevance of each message to the question."""
-        dense = self._cosines([m.text for m in self._conversation.messages]) if self._components.encoder else None
-        return relevance(self._analyser.lexicon, self.analyses, self._asked, dense)
-
-    def _cosines(self, texts: Sequence[str]) -> Scores:
+    def _cosines(self, texts: Sequence[str], question: Question) -> Scores:
         if encoder := self._components.encoder:
-            return encoder.passages(texts) @ encoder.query(self.question)
-        return np.matmul(vectors(self._analyser.describe(texts)), vectors([self._asked])[0], dtype=np.float32)
+            return encoder.passages(texts) @ encoder.query(question.words)
+        cosines: Scores = vectors(self._analyser.describe(texts)) @ vectors([question.analysis])[0]
+        return cosines
 
     def excerpt(self, index: int, limit: int) -> Excerpt:
         """The message within `limit` tokens, or as near as it can get. Attachments go; calls stay whole."""
         message = self._conversation.messages[index]
         rest = tokens.size(Message.of(message.role, "", calls=message.calls, name=message.name, unseen=message.unseen))
-        spans = best_passages(self._analyser, message.content, self._asked, limit - rest)
+        spans = best_passages(self._analyser, message.content, [q.analysis for q in self.questions], limit - rest)
         return Excerpt(index, spans, rest + tokens.count(spell(message.content, spans)))
 
-    def digest(self, listed: range, summarised: range, entity_tokens: int, summary_tokens: int) -> Digest:
-        """ACM's entity tier and summary tier. `Digest.tokens` leaves out their framing."""
-        sources = [message for message in map(self._conversation.messages.__getitem__, listed) if message.letter != "s"]
-        entities = entity_list(self._components.recogniser.entities(sources), entity_tokens) if sources else ""
-        spoken = self._spoken(summarised)
-        summary = self._components.summariser.summarise(spoken, summary_tokens) if spoken else ""
-        size = tokens.count(entities) + tokens.count(summary)
-        return Digest(entities, summary, (listed.start, listed.stop), (summarised.start, summarised.stop), size)
+    def excerpt_of(self, index: int, spans: Sequence[tuple[int, int]]) -> Excerpt:
+        text = spell(self._conversation.messages[index].content, spans)
+        return Excerpt(index, tuple(spans), tokens.PER_MESSAGE + tokens.count(text))
+
+    def digest(
+        self,
+        listed: range,
+        summarised: range,
+        entity_tokens: int,
+        summary_tokens: int,
+        letters: str = "uact",
+        kept: Sequence[int] = (),
+    ) -> Digest:
+        """ACM's entity tier and summary tier, from messages with these letters. Its tokens leave out the framing.
+
+        Entities that the `kept` messages mention are not listed.
+        """
+        keys, components = self._conversation.keys, self._components
+        content = [digest(*map(keys.__getitem__, indexes)) for indexes in (listed, summarised, kept)]
+        key = (*content, entity_tokens, summary_tokens, letters, components.recogniser, components.summariser)
+        if not (tiers := _DIGESTS.get(key)):
+            sources, spoken = self._among(listed, letters), self._among(summarised, letters.replace("t", ""))
+            found = components.recogniser.entities(sources) if sources else ()
+            known = "\n".join([self._conversation.messages[index].text for index in kept])
+            entities = entity_list(sources, found, entity_tokens, known)
+            summary = components.summariser.summarise(spoken, summary_tokens) if spoken and summary_tokens else ""
+            _DIGESTS.put(key, tiers := (entities, summary, tokens.count(entities) + tokens.count(summary)))
+        return Digest(tiers[0], tiers[1], (listed.start, listed.stop), (summarised.start, summarised.stop), tiers[2])
 
     def prepare_summary(self, summarised: range, summary_tokens: int) -> None:
-        self._components.summariser.prepare(self._spoken(summarised), summary_tokens)
+        self._components.summariser.prepare(self._among(summarised, "uac"), summary_tokens)
 
-    def _spoken(self, span: range) -> list[Message]:
+    def _among(self, span: range, letters: str) -> list[Message]:
         """A summary is sent as user text, so a tool's output has no place in it."""
-        return [m for m in self._conversation.messages[span.start : span.stop] if m.letter in "uac"]
+        return [message for message in self._conversation.messages[span.start : span.stop] if message.letter in letters]

@@ -7,6 +7,7 @@ import numpy as np
 
 from gateway.conversation import Span
 from gateway.text.analysis import Analyser, Analysis
+from gateway.text.index import Index
 from gateway.text.relevance import relevance
 from gateway.text.tokens import count
 
@@ -31,20 +32,21 @@ def spell(text: str, spans: Sequence[Span]) -> str:
     return "\n".join([*pieces, GAP] if position < len(text) else pieces)
 
 
-def best_passages(analyser: Analyser, text: str, question: Analysis, tokens: int) -> tuple[Span, ...]:
+def best_passages(analyser: Analyser, text: str, questions: Sequence[Analysis], tokens: int) -> tuple[Span, ...]:
     """Passages that `spell` writes in at most `tokens`, or none."""
     spans = _split(text, max(30, min(_LONGEST, tokens // 30 * 30)))
     if not spans:
         return ()
     passages = analyser.describe([text[start:stop] for start, stop in spans])
-    scores = relevance(analyser.lexicon, passages, question)
+    index = Index(analyser.lexicon, passages)
+    scores = np.max([relevance(index, index.match(question)).match for question in questions], axis=0)
     # A text says what it is at its start, and a log or a request comes to its point at its end.
     scores[[0, -1]] += np.sort(scores)[-min(3, len(scores))] - scores[[0, -1]].clip(max=0)
     room, chosen = tokens - count(spell(text, ())), []
-    for index in np.argsort(-scores, kind="stable").tolist():
-        if (size := passages[index].size + _GAP_TOKENS) <= room:
+    for place in np.argsort(-scores, kind="stable").tolist():
+        if (size := passages[place].size + _GAP_TOKENS) <= room:
             room -= size
-            chosen.append(index)
+            chosen.append(place)
     merged: list[Span] = []
     for start, stop in map(spans.__getitem__, sorted(chosen)):
         merged.append((merged.pop()[0] if merged and merged[-1][1] == start else start, stop))

@@ -1,0 +1,111 @@
+"""A fresh plan of `auto`: ACM's tiers as a prefix, and what the question needs at the end."""
+
+from dataclasses import replace
+
+from gateway.conversation import Digest, Note, Plan
+from gateway.pruning.draft import Draft
+from gateway.pruning.framing import DIGEST_FRAME
+from gateway.pruning.job import Job
+from gateway.pruning.recall import Needs, Want
+from gateway.pruning.selection import Selection
+
+# Tokens for the entity list and for the summary. An agent works with the paths and ids of its folded rounds.
+CHAT_DIGEST = (40, 100)
+AGENT_DIGEST = (360, 64)
+AGENT_ROUNDS = 3
+CHAT_TURNS = 2
+# With this much room to spare, a chat keeps those turns however long they are.
+_AMPLE = 8000
+_INSTRUCTION_TOKENS = 2000
+_EXAMPLE_TOKENS = 3000
+# A chat's digest ends on a multiple of this many messages, so that one serves many turns.
+_STRIDE = 16
+# The most messages that are summarised. Those before them give only their entities.
+_SUMMARISED = 256
+# When only the limit forces a cut, this share of the room is left for the turns to come, if they will be cached.
+_HEADROOM = 0.15
+# A prefix is lengthened to the least that the provider caches, if that is no more than this.
+_WORTH_REACHING = 2048
+
+
+class Cut:
+    """Costs little until `plan` is called, so that its size can be weighed first."""
+
+    def __init__(self, job: Job, base: Selection, needs: Needs) -> None:
+        self._job, self._needs, self._outline = job, needs, needs.outline
+        self._draft = draft = Draft(job, base.copy())
+        agent, task = self._outline.is_agent, self._outline.task
+        self._allowance = AGENT_DIGEST if agent else CHAT_DIGEST
+        if needs.everything:
+            self._allowance = (base.room // 20, base.room // 8)
+        self._keep_frame(draft.selection)
+        self._start = self._keep_recent(draft.selection, base.tokens)
+
+        # An agent's notes follow the text of its task, which then stays in the cache from one cut to the next.
+        self._after = task < self._start
+        self._host = task if agent or self._after else job.conversation.shape.find("u", self._start)
+        lasting = [*needs.standing(), *(self._instructions() if agent else ())]
+        draft.recall(lasting, self._host, self._after, draft.room // 3)
+        reserve = min(sum(self._allowance), draft.room // 2) + DIGEST_FRAME if agent or needs.everything else 0
+        before = draft.tokens
+        draft.recall(needs.wants, task, self._after, draft.room - reserve)
+        self.recalled = draft.tokens - before if task == len(job.conversation) - 1 else 0
+        """Tokens brought back for a question that has just been asked."""
+
+    def _keep_frame(self, selection: Selection) -> None:
+        outline = self._outline
+        if outline.is_agent and outline.task >= 0:
+            selection.add([outline.task], "task")
+            selection.add_newest("recent", 0, AGENT_ROUNDS + (self._job.conversation.shape[-1] == "u"))
+            selection.add(outline.spoken[:1], "opening instructions")
+            selection.add([outline.plan] if outline.plan else [], "latest plan")
+        selection.add(outline.examples, "example", min(_EXAMPLE_TOKENS, selection.room // 4))
+
+    def _keep_recent(self, selection: Selection, required: int) -> int:
+        job, needs, sizes = self._job, self._needs, self._job.conversation.tokens
+        cache, room, agent = job.ledger.model.cache, selection.room - DIGEST_FRAME, self._outline.is_agent
+        # At work, an agent's newest rounds are kept by their number.
+        recent = 0 if agent and self._outline.task < len(sizes) - 1 else job.policy.recent_tokens
+        if cache and cache.minimum <= _WORTH_REACHING and not job.ledger.cold:
+            recent = max(recent, cache.minimum - selection.tokens)
+        if job.conversation.total - required < job.policy.min_history and not needs.everything:
+            # So short a history is cut only because of the limit, so as much of it stays as can.
+            recent = int(room * (1 - _HEADROOM * bool(cache))) - sum(self._allowance)
+        wanted = sum(want.cut.tokens if want.cut else sizes[want.message] for want in needs.wants)
+        # Short of room, a question that stands on its own has more use for what it recalls than for the last turns.
+        spare = room - min(wanted * 6 // 5, room if needs.need > 0.5 and not needs.everything else room * 3 // 5)
+        if agent:
+            spare -= min(sum(self._allowance), room // 4)
+        return selection.add_newest("recent", min(recent, spare), CHAT_TURNS + 1 if spare > _AMPLE and not agent else 0)
+
+    def _instructions(self) -> list[Want]:
+        """An agent's user says little, and any of it may be a task or a correction."""
+        conversation, wants, room = self._job.conversation, [], _INSTRUCTION_TOKENS
+        for index in reversed({conversation.keys[index]: index for index in self._outline.spoken}.values()):
+            if index not in self._draft.selection and conversation.tokens[index] <= room:
+                room -= conversation.tokens[index]
+                wants.append(Want(index))
+        return wants
+
+    def estimate(self) -> Plan:
+        return self._with(Digest("", "", (0, 0), (0, 0), sum(self._allowance)))
+
+    def plan(self) -> Plan:
+        features, head, room = self._job.features, self._job.conversation.head, self._draft.room - DIGEST_FRAME
+        share = min(1, max(room, 0) / max(sum(self._allowance), 1))
+        entities, summary = (int(tokens * share) for tokens in self._allowance)
+        if self._outline.is_agent:
+            folded, spoken = range(head, self._start), "a" if self._outline.observations else "ac"
+            listed = features.digest(folded, range(0), entities, 0, kept=self._draft.selection.kept)
+            told = features.digest(range(0), folded[-4 * _STRIDE :], 0, summary, spoken)
+            tokens = listed.tokens + told.tokens
+            return self._with(replace(told, entities=listed.entities, listed=listed.listed, tokens=tokens))
+        older = range(head, max(head, self._start - (self._start - head) % _STRIDE))
+        summarised = older if self._needs.everything else older[-_SUMMARISED:]
+        return self._with(features.digest(older, summarised, entities, summary, "u"))
+
+    def _with(self, digest: Digest) -> Plan:
+        draft, tokens = self._draft, digest.tokens + DIGEST_FRAME
+        fits = self._host >= 0 and draft.room >= DIGEST_FRAME
+        opening = [Note(self._host, tokens, digest, after=self._after)] if fits else []
+        return draft.selection.plan("", [*opening, *draft.notes])
