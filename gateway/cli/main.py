@@ -1,5 +1,6 @@
 """The `winnow` command. Each command imports what it needs when it runs, so that `--help` is instant."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -40,6 +41,9 @@ for command in (serve, prune, demo, check, report, explain, replay, cache):
 
 
 def main() -> None:
+    # Before numpy loads. Its matrices here are small, and idle BLAS threads spin on the cores that the work needs.
+    for variable in ("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
+        os.environ.setdefault(variable, "1")
     try:
         app(prog_name="winnow")
     except WinnowError as error:

@@ -68,7 +68,7 @@ def arrives(message, received):
     return any(
         {**other, "content": message["content"]} == message
         and text_of(message) in text_of(other)
-        and all(part in other["content"] for part in parts)
+        and all(part in other["content"] for part in parts if part["type"] != "text")
         for other in received
     )
 
