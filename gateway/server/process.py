@@ -33,9 +33,6 @@ OPEN_FILES = 65_536
 
 
 def serve(path: Path | None, host: str, port: int, workers: int) -> None:
-    # Before numpy loads. Its matrices here are small, and idle BLAS threads spin on the cores that requests need.
-    for variable in ("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
-        os.environ.setdefault(variable, "1")
     _allow_many_sockets()
     config = load_config(path)
     listener = _listen(config, host, port)
