@@ -3,7 +3,7 @@
 import hashlib
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -14,7 +14,8 @@ Turn = range
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # A turn opens at a user message. In an agent's run each further tool round is a turn of its own.
-_TURN = re.compile("u|(?<=t)c")
+# This reads a shape backwards.
+_TURN = re.compile("u|c(?=t)")
 
 
 def clean(text: str) -> str:
@@ -117,8 +118,13 @@ class Conversation:
     @cached_property
     def starts(self) -> list[int]:
         """Where each turn starts."""
-        later = [found.start() for found in _TURN.finditer(self.shape, self.head + 1)]
-        return [self.head, *later] if self.head < len(self) else []
+        return list(self.newest_starts())[::-1]
+
+    def newest_starts(self) -> Iterator[int]:
+        """The same from the newest back, for those who need only a few."""
+        last = len(self) - 1
+        yield from (last - found.start() for found in _TURN.finditer(self.shape[: self.head : -1]))
+        yield from [self.head] if self.head <= last else []
 
     @cached_property
     def turns(self) -> list[Turn]:

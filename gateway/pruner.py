@@ -19,10 +19,11 @@ from gateway.store.base import Store
 from gateway.store.memory import Memo
 from gateway.store.records import Records
 from gateway.text import tokens
-from gateway.text.analysis import Analyser, Analysis
+from gateway.text.analysis import Analyser
 from gateway.text.components import ComponentLoader
 from gateway.text.features import Features
 from gateway.text.interfaces import RemoteModels
+from gateway.text.postings import Analysis
 from gateway.wire.base import Request
 
 ALGORITHMS: dict[str, Callable[[Job], Plan]] = {"auto": auto, "dycp": dycp, "acm": acm, "recent": recent, "off": off}

@@ -35,10 +35,12 @@ class Balance:
 class Account:
     seen: bytes
     """A mark for each message of the request, system messages aside."""
+    system: list[int]
+    """Where those were."""
     head: bytes
+    """A digest of the tools and the leading system messages."""
     time: float
     plan: Plan
-    """Its indexes count the same messages as `seen`."""
     balance: Balance
 
 
@@ -61,9 +63,9 @@ class Lineage:
 
     def __init__(self, conversation: Conversation, scope: bytes, schemas: Sequence[bytes]) -> None:
         self._conversation, self._scope, self._schemas = conversation, scope, schemas
-        late = "s" in conversation.shape[conversation.head :]
-        self._body = conversation.indexes("uact") if late else range(conversation.head, len(conversation))
-        keys = [conversation.keys[i] for i in self._body] if late else conversation.keys[conversation.head :]
+        self._system, keys = conversation.indexes("s"), conversation.keys[conversation.head :]
+        if len(self._system) > conversation.head:
+            keys = [conversation.keys[index] for index in conversation.indexes("uact")]
         self._seen = np.frombuffer(b"".join(keys), np.uint64)[::2].tobytes()
 
     @cached_property
@@ -72,7 +74,7 @@ class Lineage:
 
     @property
     def anchor(self) -> bytes:
-        return self._anchor(len(self._body))
+        return self._anchor(len(self._seen) // _MARK)
 
     def _anchor(self, length: int) -> bytes:
         return digest(self._scope, self._seen[max(0, length - 1 - _ANCHOR) * _MARK : (length - 1) * _MARK])
@@ -89,27 +91,32 @@ class Lineage:
         return None
 
     def account(self, plan: Plan, time: float, balance: Balance) -> Account:
-        body, shape = self._body, self._conversation.shape
-        own = replace(plan, kept=tuple([index for index in plan.kept if shape[index] != "s"]))
-        return Account(self._seen, self._head, time, _moved(own, lambda index: bisect_left(body, index)), balance)
+        bare = Plan(plan.kept, plan.tokens, "", plan.notes, plan.excerpts)
+        return Account(self._seen, self._system, self._head, time, bare, balance)
 
     def _continuing(self, account: Account, length: int) -> Precedent:
-        trimmed = len(account.seen) // _MARK - length
-        rewritten = not self._seen.endswith(account.seen[-_MARK:], 0, length * _MARK)
-        end, old, body = length - rewritten + trimmed, account.plan, self._body
-        old = Plan(
-            old.kept[: bisect_left(old.kept, end)],
-            0,
-            old.reason,
-            tuple(note for note in old.notes if note.host < end),
-            tuple(cut for cut in old.excerpts if cut.index < end),
-        )
-        plan, stop = None, body[length - rewritten]
-        if min([*old.kept[:1], *(note.quoted[0] for note in old.notes if note.quoted)], default=trimmed) >= trimmed:
-            plan = _moved(old, lambda place: body[min(max(0, place - trimmed), len(body) - 1)])
-            system = [index for index in self._conversation.indexes("s") if index < stop]
-            plan = replace(plan, kept=tuple(sorted([*system, *plan.kept])))
+        """`length` of this request's messages, system messages aside, were in the earlier one."""
+        had = len(account.seen) // _MARK
+        trimmed, rewritten = had - length, not self._seen.endswith(account.seen[-_MARK:], 0, length * _MARK)
+        then, now = _body(account.system, had), _body(self._system, len(self._seen) // _MARK)
+        end, stop, old = then[had - 1] + (not rewritten), now[length - 1] + (not rewritten), account.plan
+        notes, excerpts = [n for n in old.notes if n.host < end], [cut for cut in old.excerpts if cut.index < end]
+        plan: Plan | None = Plan(old.kept[: bisect_left(old.kept, end)], 0, "", tuple(notes), tuple(excerpts))
+        system = [index for index in self._system if index < stop]
+        if plan and (trimmed or system != [index for index in account.system if index < end]):
+            kept = sorted(set(plan.kept).difference(account.system))
+            if min([*kept[:1], *(note.quoted[0] for note in notes if note.quoted)], default=end) < then[trimmed]:
+                plan = None
+            else:
+                plan = _moved(replace(plan, kept=tuple(kept)), lambda i: now[max(0, bisect_left(then, i) - trimmed)])
+                plan = replace(plan, kept=tuple(sorted([*system, *plan.kept])))
         return Precedent(account, stop, plan, account.head == self._head, trimmed > 0, rewritten)
+
+
+def _body(system: Sequence[int], length: int) -> Sequence[int]:
+    """The indexes of the `length` messages that are not among `system`."""
+    indexes = range(len(system) + length)
+    return indexes[len(system) :] if not system or system[-1] < len(system) else sorted(set(indexes).difference(system))
 
 
 def _moved(plan: Plan, to: Callable[[int], int]) -> Plan:

@@ -1,7 +1,9 @@
 """What a plan costs against the provider's prompt cache, and what the request would have cost without Winnow."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
+from operator import eq
 
 from gateway.conversation import Conversation, Plan
 from gateway.model import Bill, Model, Usage
@@ -55,13 +57,16 @@ class Ledger:
             return 0, 0
         if not (old := self.precedent.plan):
             return self.conversation.head, self._head
-        differing = [cut.index for cut in set(old.excerpts) ^ set(plan.excerpts)]
-        hosts = {note.host + note.after for note in set(old.notes) ^ set(plan.notes)}
-        stop, kept = min([*differing, *hosts], default=len(self.conversation)), []
-        for before, now in zip(old.kept, plan.kept, strict=False):
-            if before != now or now >= stop:
-                break
-            kept.append(now)
+        stop = len(self.conversation)
+        if plan.excerpts != old.excerpts:
+            stop = min([stop, *(cut.index for cut in set(old.excerpts) ^ set(plan.excerpts))])
+        known = len(old.notes)
+        differing = plan.notes[known:] if plan.notes[:known] == old.notes else set(old.notes) ^ set(plan.notes)
+        stop = min([stop, *(note.host + note.after for note in differing)])
+        same = len(old.kept)
+        if plan.kept[:same] != old.kept:
+            same = [*map(eq, old.kept, plan.kept), False].index(False)
+        kept = plan.kept[: min(same, bisect_left(plan.kept, stop))]
         last, sizes = kept[-1] if kept else -1, self.conversation.tokens
         notes = sum(note.tokens for note in plan.notes if note.host <= last and note.host + note.after < stop)
         cuts = sum(sizes[cut.index] - cut.tokens for cut in plan.excerpts if cut.index <= last)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from copy import copy
+from itertools import chain
 
 from gateway.conversation import Excerpt, Note, Plan
 from gateway.errors import ContextOverflow
@@ -15,6 +16,8 @@ _MAY_FOLLOW = {"": "u", "u": "ac", "a": "u", "c": "", "t": "ac"}
 # A client that writes a system message into every turn must still be prunable.
 _FEW_SYSTEM_MESSAGES = 8
 _SMALLEST_EXCERPT = 24
+_CHOSEN, _SYSTEM = 1, 2
+_AT_FIRST = bytes(_SYSTEM * (letter == ord("s")) for letter in range(256))
 
 
 class Selection:
@@ -22,7 +25,9 @@ class Selection:
 
     def __init__(self, job: Job) -> None:
         self._job, self._conversation, self._shape = job, job.conversation, job.conversation.shape
-        self._chosen = bytearray(len(self._shape))
+        # With a place to spare at the end, which is also the one before the first.
+        self._chosen = bytearray(f"{self._shape} ", "ascii").translate(_AT_FIRST)
+        self._has_rounds = "t" in self._shape
         self._why: defaultdict[str, list[int]] = defaultdict(list)
         self._excerpts: dict[int, Excerpt] = {}
         self._system = self._conversation.indexes("s")
@@ -38,7 +43,7 @@ class Selection:
         return twin
 
     def __contains__(self, index: int) -> bool:
-        return bool(self._chosen[index]) or self._shape[index] == "s"
+        return bool(self._chosen[index])
 
     @property
     def room(self) -> int:
@@ -46,7 +51,7 @@ class Selection:
 
     @property
     def kept(self) -> list[int]:
-        return sorted([index for indexes in self._why.values() for index in indexes])
+        return sorted(chain.from_iterable(self._why.values()))
 
     def add(self, indexes: Iterable[int], why: str, within: int | None = None, cuts: Iterable[Excerpt] = ()) -> bool:
         """Keeps all of `indexes`, and what they need to be valid, if that takes at most `within` tokens and fits.
@@ -71,16 +76,25 @@ class Selection:
 
         They take at most `within` more tokens, unless `at_least` turns take more.
         """
-        limit, stop = self.tokens + within, len(self._shape)
-        for turns, start in enumerate(reversed(self._conversation.starts)):
-            if not self.add(range(start, stop), why, None if turns < at_least else limit - self.tokens):
+        conversation, chosen, sizes = self._conversation, self._chosen, self._conversation.tokens
+        stop = len(conversation)
+        # The turns that fit by their own size, of which the oldest may have to go for what their first one needs.
+        starts: list[int] = []
+        size = 0
+        for start in conversation.newest_starts():
+            size += sum([sizes[index] for index in range(start, stop) if not chosen[index]])
+            if size > (self.room if len(starts) < at_least else min(within, self.room)) and size:
                 break
-            stop = start
-        return stop
+            starts.append(stop := start)
+        while starts:
+            if self.add(range(starts[-1], len(conversation)), why, None if len(starts) <= at_least else within):
+                return starts[-1]
+            starts.pop()
+        return len(conversation)
 
     def holds(self, index: int, cut: Excerpt | None) -> bool:
         """Whether the message is kept whole, as `cut`, or as fully as the limit allows."""
-        return index in self and (self._excerpts.get(index) in (None, cut) or index in self._forced)
+        return self._chosen[index] > 0 and (self._excerpts.get(index) in (None, cut) or index in self._forced)
 
     def plan(self, reason: str, notes: Sequence[Note] = (), scores: Scores | tuple[()] = ()) -> Plan:
         tokens, excerpts = self.tokens + sum(note.tokens for note in notes), tuple(self._excerpts.values())
@@ -136,22 +150,26 @@ class Selection:
         return added + self._bridges(added)
 
     def _mark(self, indexes: Iterable[int]) -> list[int]:
-        added, chosen, shape = [], self._chosen, self._shape
-        for wanted in indexes:
-            if not chosen[wanted] and shape[wanted] != "s":
-                for index in self._conversation.block(wanted):
-                    if not chosen[index] and shape[index] != "s":
-                        chosen[index] = 1
-                        added.append(index)
+        """Keeps `indexes` and the rest of their tool rounds, and returns those that were not yet kept."""
+        chosen, added = self._chosen, []
+        for index in indexes:
+            if not chosen[index]:
+                chosen[index] = _CHOSEN
+                added.append(index)
+        if self._has_rounds:
+            for index in [index for wanted in added for index in self._conversation.block(wanted)]:
+                if not chosen[index]:
+                    chosen[index] = _CHOSEN
+                    added.append(index)
         return added
 
     def _bridges(self, added: list[int]) -> list[int]:
         """Keeps the messages that make each gap beside `added` one that a provider accepts."""
-        chosen, pending, bridges = self._chosen, list(added), []
+        chosen, bridges = self._chosen, []
+        pending = [index for index in added if not chosen[index - 1] == chosen[index + 1] == _CHOSEN]
         while pending:
-            if chosen[(index := pending.pop()) - 1 : index + 2] == b"\1\1\1":
-                continue
-            for before, after in ((chosen.rfind(1, 0, index), index), (index, chosen.find(1, index + 1))):
+            index = pending.pop()
+            for before, after in ((chosen.rfind(_CHOSEN, 0, index), index), (index, chosen.find(_CHOSEN, index + 1))):
                 if after > before + 1 and (bridge := self._bridge(before, after)) is not None:
                     fresh = self._mark([bridge])
                     bridges += fresh

@@ -1,5 +1,7 @@
 """What this process has seen lately."""
 
+import threading
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar, cast
 
@@ -56,6 +58,27 @@ class Memo(Generic[K, V]):
             for position in gaps:
                 values[position] = found[keys[position]]
         return cast("list[V]", values)
+
+
+class Recent(Generic[K, V]):
+    """The most recently used of a few large values, in at most `capacity` bytes. The newest stays whatever its size."""
+
+    def __init__(self, capacity: int, weigh: Callable[[V], int]) -> None:
+        self._capacity, self._weigh, self._lock = capacity, weigh, threading.Lock()
+        self._values: OrderedDict[K, V] = OrderedDict()
+        self._weight = 0
+
+    def get(self, key: K) -> V | None:
+        return self._values.get(key)
+
+    def put(self, key: K, value: V) -> None:
+        with self._lock:
+            if (old := self._values.pop(key, None)) is not None:
+                self._weight -= self._weigh(old)
+            self._weight += self._weigh(value)
+            while self._values and self._weight > self._capacity:
+                self._weight -= self._weigh(self._values.popitem(last=False)[1])
+            self._values[key] = value
 
 
 class Cached:

@@ -1,56 +1,33 @@
 """What is computed once for a message and kept: its size, its cues, its terms and its embedding."""
 
 import re
-import struct
 import threading
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gateway.conversation import Message
 from gateway.store.base import Store
-from gateway.store.memory import Cached, Memo
+from gateway.store.memory import Cached, Memo, Recent
 from gateway.text import lexicon, tokens
 from gateway.text.cues import Cue, cues
-from gateway.text.lexicon import DIMENSIONS, NO_TERM, Lexicon, load_lexicon
-
-# A posting is a term in the high bits, a bit for "in the label", and how often the message has it in the low ones.
-TERM_SHIFT = 8
-IN_LABEL = 128
-MAX_COUNT = 127
-HEADER = np.dtype([("size", "<u4"), ("cues", "<u4"), ("postings", "<u4"), ("vector", "i1", DIMENSIONS)])
+from gateway.text.index import Index
+from gateway.text.lexicon import NO_TERM, Lexicon, load_lexicon
+from gateway.text.postings import HEADER, IN_LABEL, MAX_COUNT, TERM_SHIFT, Analysis, headers, vectors  # noqa
 
 _KIND = f"static1.{lexicon.VERSION}"
-_SIZE = struct.Struct("<I")
 # What a message is filed under: a speaker, a time or a subject before a colon, or in square brackets.
 _LABEL = re.compile(r"[^\n]{1,60}?[^\d\s][:\]] ")
 # An assistant says what kind of reply it gives at the start; a user's instruction can be anywhere.
 _CUED_REPLY = 600
-
-
-class Analysis(NamedTuple):
-    size: int
-    header: bytes
-    """One `HEADER`. Its vector has length 127."""
-    postings: bytes
-    """uint32, by term. Never empty: every message has NO_TERM."""
-
-    @classmethod
-    def unpack(cls, record: bytes) -> "Analysis":
-        return cls(_SIZE.unpack_from(record)[0], record[: HEADER.itemsize], record[HEADER.itemsize :])
-
-
-def headers(analyses: Sequence[Analysis]) -> NDArray[np.void]:
-    return np.frombuffer(b"".join([analysis.header for analysis in analyses]), HEADER)
-
-
-def vectors(analyses: Sequence[Analysis]) -> NDArray[np.float32]:
-    return headers(analyses)["vector"].astype(np.float32)
+# Enough for about twenty conversations of 100k tokens, or sixty of 20k.
+_INDEX_BYTES = 128 * 2**20
+# A conversation's index is looked for under this many of its first texts.
+_OPENING = 6
 
 
 class Analyser:
@@ -60,6 +37,7 @@ class Analyser:
         self._records = Cached(store, _KIND, capacity=0)
         self._analyses: Memo[bytes, Analysis] = Memo(2**24, lambda a: len(a.postings) + HEADER.itemsize)
         self._sizes: Memo[bytes, int] = Memo(2**23, lambda size: 0)
+        self._indexes: Recent[tuple[Analysis, ...], Index] = Recent(_INDEX_BYTES, lambda index: index.bytes)
 
     @property
     def lexicon(self) -> Lexicon:
@@ -90,6 +68,14 @@ class Analyser:
             return list(map(Analysis.unpack, records))
 
         return self._analyses.fill([message.key for message in messages], fetch)
+
+    def index(self, texts: list[Analysis]) -> Index:
+        """Extends the index of the conversation's previous turn, if this process still has it."""
+        opening = tuple(texts[:_OPENING])
+        earlier = self._indexes.get(opening)
+        index = earlier if earlier and earlier.texts == texts else Index(self.lexicon, texts, earlier)
+        self._indexes.put(opening, index)
+        return index
 
     def describe(self, texts: Sequence[str]) -> list[Analysis]:
         """For text that is no message, such as a question's own words or a passage. Nothing is stored."""

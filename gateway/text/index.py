@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.text.analysis import IN_LABEL, MAX_COUNT, TERM_SHIFT, Analysis, headers
-from gateway.text.lexicon import NO_TERM, Lexicon
+from gateway.text.lexicon import DIMENSIONS, NO_TERM, Lexicon
+from gateway.text.postings import IN_LABEL, MAX_COUNT, TERM_SHIFT, Analysis, headers
 
 Floats = NDArray[np.float32]
 
@@ -18,7 +17,11 @@ NEAR = 0.25
 MAX_TERMS = 24
 # WordLlama gives words that carry content about this weight or more.
 CONTENT_WEIGHT = 10
+# A word that weighs less than this is matched only as it stands.
+_STOP_WEIGHT = 5
 _RARE_TERM = 6
+# Terms new to a conversation wait in a small block of their own, so that a turn does not copy the large one.
+_NEW_TERMS = 256
 
 
 @dataclass(frozen=True)
@@ -46,74 +49,119 @@ def rarity(frequency: NDArray[np.integer], texts: int) -> Floats:
 
 
 class Index:
-    def __init__(self, lexicon: Lexicon, texts: Sequence[Analysis]) -> None:
-        head = headers(texts)
-        self._lexicon, self._postings = lexicon, np.frombuffer(b"".join([text.postings for text in texts]), np.uint32)
-        self.sizes, self.cues = head["size"].astype(np.float32), head["cues"]
+    """Never changes. Made from `earlier`, an index of its first texts, it costs only what is new."""
+
+    def __init__(self, lexicon: Lexicon, texts: Sequence[Analysis], earlier: "Index | None" = None) -> None:
+        self._lexicon, self.texts = lexicon, texts
+        known = earlier._shared_with(texts) if earlier else 0
+        head = headers(texts[known:])
+        self.sizes: Floats = head["size"].astype(np.float32)
+        self.cues: NDArray[np.uint32] = head["cues"].copy()
         self.vectors: Floats = head["vector"] * np.float32(1 / 127)
-        self._owners = np.repeat(np.arange(len(texts), dtype=np.int32), head["postings"])
-        terms = (self._postings >> TERM_SHIFT).astype(np.intp)
-        present, self._slot_of = np.zeros(len(lexicon.weights), bool), np.zeros(len(lexicon.weights), np.intp)
-        present[terms] = True
-        self._vocabulary = np.flatnonzero(present)
-        self._slot_of[self._vocabulary] = np.arange(len(self._vocabulary))
-        self._slots = self._slot_of[terms]
-        self._frequency = np.bincount(self._slots)
+        self._postings = np.frombuffer(b"".join([text.postings for text in texts[known:]]), np.uint32)
+        self._terms = (self._postings >> TERM_SHIFT).astype(np.intp)
+        self._owners = np.arange(known, len(texts), dtype=np.int32).repeat(head["postings"])
+        self._frequency: NDArray[np.int32] = (
+            earlier._frequency.copy() if earlier and known else np.zeros(len(lexicon.weights), np.int32)
+        )
+
+        unmet = np.flatnonzero((self._frequency[self._terms] == 0) & (self._terms != NO_TERM))
+        vocabulary, first = np.unique(self._terms[unmet], return_index=True)
+        np.add.at(self._frequency, self._terms, np.int32(1))
         self._frequency[NO_TERM] = 0
+        weights = np.minimum(lexicon.weights[vocabulary] / (2 * CONTENT_WEIGHT), 1)
+        self.novelty: Floats = np.bincount(self._owners[unmet[first]] - known, weights, len(head)).astype(np.float32)
+        """For each text, about how many content words it is the first to use."""
+        self._vocabulary: NDArray[np.intp] = vocabulary
+        self._blocks: list[Floats] = [lexicon.brief_vectors(vocabulary)]
+        if earlier and known:
+            self._follow(earlier, known)
+
+    def _shared_with(self, texts: Sequence[Analysis]) -> int:
+        """How many of these texts open `texts`: all, or none. A last one with no terms may have been replaced."""
+        known = len(self) - (len(self.texts[-1].postings) == self._postings.itemsize)
+        return known if self.texts[:known] == texts[:known] else 0
+
+    def _follow(self, earlier: "Index", known: int) -> None:
+        postings = len(earlier._postings) - (len(earlier) - known)
+        for names, length in (
+            (("sizes", "cues", "vectors", "novelty"), known),
+            (("_postings", "_terms", "_owners"), postings),
+        ):
+            for name in names:
+                setattr(self, name, np.concatenate([getattr(earlier, name)[:length], getattr(self, name)]))
+        self._vocabulary = np.concatenate([earlier._vocabulary, self._vocabulary])
+        settled, recent = earlier._blocks[0], np.concatenate([*earlier._blocks[1:], *self._blocks])
+        self._blocks = [settled, recent] if len(recent) < _NEW_TERMS else [np.concatenate([settled, recent])]
 
     def __len__(self) -> int:
-        return len(self.sizes)
+        return len(self.texts)
 
-    @cached_property
-    def novelty(self) -> Floats:
-        """For each text, about how many content words it is the first to use."""
-        first = np.empty(len(self._vocabulary), np.int32)
-        first[self._slots[::-1]] = self._owners[::-1]
-        weights = np.minimum(self._lexicon.weights[self._vocabulary] / (2 * CONTENT_WEIGHT), 1)
-        return np.bincount(first, weights, len(self)).astype(np.float32)
-
-    @cached_property
-    def _directions(self) -> Floats:
-        return self._lexicon.vectors(self._vocabulary)
+    @property
+    def bytes(self) -> int:
+        """About how much memory it holds."""
+        blocks = sum(block.nbytes for block in self._blocks)
+        return blocks + self._frequency.nbytes + 16 * len(self._postings) + 4 * DIMENSIONS * len(self)
 
     def match(self, question: Analysis) -> Matches:
         asked = np.frombuffer(question.postings, np.uint32)[1:]
-        terms = asked >> TERM_SHIFT
-        own, slots = self._lexicon.weights[terms], self._slot_of[terms]
-        weights = own * rarity(self._frequency[slots], len(self))
-        rows = np.argsort(-weights)[:MAX_TERMS]
-        asked, own, slots, weights = asked[rows], own[rows], slots[rows], weights[rows]
-        directions = self._lexicon.vectors(terms[rows]) * np.float32(1 / 127)
-
-        cosines = (self._directions @ directions.T) * np.float32(1 / 127)
-        # A word that says little is matched only as it stands.
-        cosines[:, own < CONTENT_WEIGHT / 2] = 0
-        cosines[slots, np.arange(len(slots))] = slots != NO_TERM
-        hits = np.flatnonzero(np.take((cosines > NEAR).any(axis=1), self._slots))
-        near = cosines[self._slots[hits]] - np.float32(NEAR)
-        hit, row = np.nonzero(near > 0)
-        near, postings, cells = near[hit, row], self._postings[hits[hit]], row * len(self) + self._owners[hits[hit]]
-        same = self._slots[hits[hit]] == slots[row]
-
-        exact, labelled, nearest, mass = np.zeros((4, len(slots), len(self)), np.float32)
-        exact.ravel()[cells[same]] = 1
-        labelled.ravel()[cells[same]] = postings[same] & IN_LABEL > 0
-        np.maximum.at(nearest.ravel(), cells, near)
-        np.add.at(mass.ravel(), cells, near * near * np.sqrt(postings & MAX_COUNT, dtype=np.float32))
+        terms = (asked >> TERM_SHIFT).astype(np.intp)
+        own = self._lexicon.weights[terms]
+        weights = own * rarity(self._frequency[terms], len(self))
+        order = (-weights).argsort()[:MAX_TERMS]
+        asked, terms, own, weights = asked[order], terms[order], own[order], weights[order]
+        exact, labelled, nearest, mass = self._occurrences(terms, np.flatnonzero(own >= _STOP_WEIGHT))
 
         # A speaker's name or a date says where to look, not what for. In the question's own label it says neither.
         in_labels, own_label = labelled.sum(axis=1) / np.maximum(exact.sum(axis=1), 1), asked & IN_LABEL > 0
-        weights = weights * (1 - np.float32(0.7) * in_labels) * (1 - in_labels * own_label) + np.float32(1e-6)
+        weights = weights * (1 - 0.7 * in_labels) * (1 - in_labels * own_label) + 1e-6
         weights /= weights.sum()
+        directions = self._lexicon.vectors(terms) * np.float32(1 / 127)
         cosines, whole = directions @ self.vectors.T, weights * np.sqrt(own)
-        dense = whole @ cosines / max(np.linalg.norm(whole @ directions), np.float32(1e-6))
+        summed = whole @ directions
+        dense = whole @ cosines / max(float(summed @ summed) ** 0.5, 1e-6)
         return Matches(weights, exact, (np.sqrt(own) * ~own_label) @ labelled, nearest, mass, cosines, dense)
+
+    def _occurrences(self, terms: NDArray[np.intp], content: NDArray[np.intp]) -> Floats:
+        """Where `terms` occur, and terms near those of them at the places `content`."""
+        directions = self._lexicon.brief_vectors(terms[content]).T
+        cosines = np.concatenate([block @ directions for block in self._blocks]).ravel()
+        pairs = np.flatnonzero(cosines > NEAR)
+        others, rows = self._vocabulary[pairs // max(len(content), 1)], content[pairs % max(len(content), 1)]
+        # A table of the few terms that matter, by the question's terms. Its first row is for all the rest.
+        places = np.zeros(len(self._frequency), np.min_scalar_type(len(others) + len(terms)))
+        places[others] = np.arange(1, len(others) + 1)
+        places[terms] = np.arange(len(others) + 1, len(others) + 1 + len(terms))
+        table = np.zeros((len(others) + 1 + len(terms), len(terms)), np.float32)
+        table[places[others], rows] = cosines[pairs] - NEAR
+        table[places[terms], np.arange(len(terms))] = 1 - NEAR
+
+        place = places.take(self._terms)
+        hits = np.flatnonzero(place > 0)
+        place = place[hits]
+        near = table.take(place, axis=0).ravel()
+        cells = np.flatnonzero(near > 0)
+        hit, row = np.divmod(cells, max(len(terms), 1))
+        near, same, hits = near[cells], place[hit] == row + (len(others) + 1), hits[hit]
+        postings, cells = self._postings[hits], row * len(self) + self._owners[hits]
+        found = np.zeros((4, len(terms) * len(self)), np.float32)
+        found[0, cells[same]] = 1
+        found[1, cells[same]] = postings[same] & IN_LABEL > 0
+        np.maximum.at(found[2], cells, near)
+        np.add.at(found[3], cells, near * near * np.sqrt(postings & MAX_COUNT, dtype=np.float32))
+        return found.reshape(4, len(terms), len(self))
 
     def sharing_rare_terms(self, texts: Sequence[int], others: Sequence[int]) -> NDArray[np.bool_]:
         """For each of `texts`, which of `others` have a content word of it that few texts have."""
-        telling = (self._frequency <= _RARE_TERM) & (self._lexicon.weights[self._vocabulary] >= CONTENT_WEIGHT)
-        bounds = self._owners.searchsorted(
-            np.array([(text, text + 1) for text in (*texts, *others)], np.int32)
-        ).tolist()
-        terms = [set((own := self._slots[start:stop])[telling[own]].tolist()) for start, stop in bounds]
-        return np.array([[not a.isdisjoint(b) for b in terms[len(texts) :]] for a in terms[: len(texts)]])
+        (terms, rows), (their_terms, columns) = self._rare_terms(texts), self._rare_terms(others)
+        same = np.nonzero(terms[:, None] == their_terms)
+        shared = np.zeros((len(texts), len(others)), bool)
+        shared[rows[same[0]], columns[same[1]]] = True
+        return shared
+
+    def _rare_terms(self, texts: Sequence[int]) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
+        """Those of `texts`, and the place in `texts` that each comes from."""
+        postings = [self.texts[text].postings for text in texts]
+        terms = np.frombuffer(b"".join(postings), np.uint32) >> TERM_SHIFT
+        rare = (self._frequency.take(terms) <= _RARE_TERM) & (self._lexicon.weights.take(terms) >= CONTENT_WEIGHT)
+        return terms[rare], (terms == NO_TERM).cumsum()[rare] - 1

@@ -19,6 +19,7 @@ from gateway.text.tokens import encoding
 
 VERSION = 1
 DIMENSIONS = 256
+BRIEF = 128
 # Punctuation, white space and broken characters share this term, which matches nothing.
 NO_TERM = 0
 _BATCH = 8192
@@ -36,6 +37,12 @@ class Lexicon:
     def vectors(self, terms: NDArray[np.integer]) -> NDArray[np.float32]:
         """Of length 127."""
         return self.directions.take(terms, axis=0).astype(np.float32)
+
+    def brief_vectors(self, terms: NDArray[np.integer]) -> NDArray[np.float32]:
+        """Of length 1. WordLlama is trained so that its first dimensions can stand for all."""
+        vectors = self.directions[terms, :BRIEF].astype(np.float32)
+        vectors /= np.sqrt(np.einsum("ij,ij->i", vectors, vectors) + 1e-6)[:, None]
+        return vectors
 
 
 def load_lexicon(folder: Path) -> Lexicon:

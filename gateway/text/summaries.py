@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from gateway.conversation import Message
-from gateway.text.analysis import Analyser, vectors
+from gateway.text.analysis import Analyser
+from gateway.text.postings import vectors
 from gateway.text.tokens import count
 
 _LINE_TOKENS = 32
