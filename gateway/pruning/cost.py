@@ -129,7 +129,8 @@ class Ledger:
         elif misses >= _MISSES:
             misses += 1
         direct, changed = spent, plan.changes(self.conversation)
-        if marked or changed:
+        # After a cut, a request that goes whole misses the cache where the client's own would not have.
+        if marked or changed or self.balance.cut:
             direct = self._direct(prompt + (self.conversation.total - plan.tokens) * scale, scale, hit)
         old, dollars = self.balance, self.model.price
         measured = usage is not None and (reported is not None or not cache)
