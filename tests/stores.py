@@ -1,11 +1,10 @@
 """A real Redis on loopback."""
 
 import signal
-import socket
 import subprocess
 from contextlib import contextmanager
 
-from tests.servers import eventually, free_port
+from tests.servers import eventually, free_port, is_listening
 
 
 class RedisServer:
@@ -16,7 +15,7 @@ class RedisServer:
     def start(self):
         command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self.port), "--save", "", *self._options]
         self._process = subprocess.Popen(command, cwd=self._folder, stdout=subprocess.DEVNULL)
-        eventually(self._listening)
+        eventually(lambda: is_listening(self.port))
 
     def kill(self):
         self._process.kill()
@@ -30,10 +29,6 @@ class RedisServer:
             yield
         finally:
             self._process.send_signal(signal.SIGCONT)
-
-    def _listening(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
 
 @contextmanager
