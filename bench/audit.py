@@ -19,6 +19,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import httpx
+import psutil
 
 from bench.suites import SHARED, read_suite
 from gateway import jsonio
@@ -79,8 +80,10 @@ def seconds(action):
     return time.perf_counter() - began
 
 
-def show(name, action):
-    print(f"{name:<64}{statistics.median(seconds(action) for _ in range(RUNS)):8.2f} s", flush=True)
+def show(name, action, used=lambda: sum(os.times()[2:4]), runs=RUNS):
+    """`used` gives the processor time so far of whatever does the work."""
+    before, wall = used(), statistics.median(seconds(action) for _ in range(runs))
+    print(f"{name:<64}{wall:8.2f} s {(used() - before) / runs:8.2f} s of CPU", flush=True)
 
 
 def time_writing(home, samples):
@@ -103,8 +106,11 @@ def time_dashboard(home):
             newest = client.get("/dashboard/data", params={"hours": 720}).json()["recent"][0]
             client.get(f"/dashboard/requests/{newest['request_id']}").raise_for_status()
 
-        print(f"{'dashboard, 100,000 records, first load':<64}{seconds(load):8.2f} s")
-        show("dashboard, 100,000 records", load)
+        def used():
+            return sum(psutil.Process(gateway.process.pid).cpu_times()[:2])
+
+        show("dashboard, 100,000 records, first load", load, used, runs=1)
+        show("dashboard, 100,000 records", load, used)
 
 
 def main(shared, home):
@@ -125,7 +131,7 @@ def main(shared, home):
         file, size = home / "request.json", f"{facts.conversation.total:,} tokens"
         file.write_text(json.dumps({"model": "m", "messages": messages[: len(facts.conversation)]}))
         show(f"prune, {size}", command("prune", file))
-        for policy in ("auto", "dycp", "acm", "recent"):
+        for policy in ("auto", "dycp", "acm", "recent") if facts is samples[-1] else ("auto",):
             show(f"replay, {size}, {policy} beside off", command("replay", file, "--policy", policy))
 
 

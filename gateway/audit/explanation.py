@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from gateway.audit.packing import unpack_ranges, unpack_roles, unpack_scores
-from gateway.audit.record import Outline, Record, Text
+from gateway.audit.record import RECALLED, Outline, Record, Text
 from gateway.audit.tables import table
 from gateway.audit.wording import dollars, milliseconds, saving
 
@@ -24,7 +24,10 @@ _WHY = {
     "structure": "keeps the request valid",
     "recent": "among the recent turns",
     "relevant": "relevant to the question",
-    "recalled": "relevant to the question",
+    RECALLED: "relevant to the question",
+    "held": "part of the prefix held for the provider's cache",
+    "task": "the agent's task",
+    "example": "looks like a few-shot example",
 }
 
 
@@ -45,9 +48,12 @@ def verdicts(plan: Outline, texts: Sequence[str] | None = None) -> list[Verdict]
     outcomes: dict[int, tuple[Fate, str]] = {
         **dict.fromkeys(unpack_ranges(plan.listed), ("summarised", "reduced to its names and identifiers")),
         **dict.fromkeys(unpack_ranges(plan.summarised), ("summarised", "covered by the summary")),
-        **{i: ("recalled", reasons.get(i, "quoted for an earlier question")) for i in unpack_ranges(plan.recalled)},
         **{
-            i: ("recalled" if whys.get(i) == "recalled" else "kept", reasons.get(i, plan.reason))
+            i: ("recalled", reasons.get(i, "a standing note, or recalled earlier"))
+            for i in unpack_ranges(plan.recalled)
+        },
+        **{
+            i: ("recalled" if whys.get(i) == RECALLED else "kept", reasons.get(i, plan.reason))
             for i in unpack_ranges(plan.kept)
         },
     }

@@ -18,6 +18,7 @@ from gateway.conversation import Conversation, Plan, clean
 from gateway.model import Usage
 
 VERSION = 1
+RECALLED = "recalled"
 # What clients and upstreams send is bounded here, so that no line outgrows its readers.
 NAME_LENGTH = 200
 USAGE_BYTES = 4096
@@ -128,6 +129,9 @@ def outline(conversation: Conversation, plan: Plan) -> Outline:
         result.listed = ",".join([pack_ranges(span) for d in digests if (span := range(*d.listed))])
         result.shortened = _ranges([cut.index for cut in cuts])
     result.why = {why: _ranges(indexes) for why, indexes in plan.why.items()}
+    # Quotations in an older message are part of the steady prefix, and were not chosen for this question.
+    if fresh := [index for note in plan.notes if note.host >= conversation.question for index in note.quoted]:
+        result.why[RECALLED] = _ranges([*fresh, *plan.why.get(RECALLED, ())])
     result.scores = pack_scores(plan.scores) if len(plan.scores) else None
     return result
 

@@ -23,7 +23,7 @@ def dollars(amount: float | None, estimated: bool = False) -> str:
 
 def money_saved(saved: float | None, without: float | None) -> str:
     """Always an estimate, since the request that it is compared with was never sent."""
-    if saved is None or not without:
+    if not (saved and without):
         return dollars(saved)
     return f"{dollars(abs(saved), estimated=True)}{' lost' * (saved < 0)} ({percent(abs(saved), without)})"
 

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ FORMAT_1 = (
     '"prompt_tokens":310,"cached_tokens":155,"cost":0.25,"cost_without":1.0,"measured":true,'
     '"usage":{"prompt_tokens":310},"plan":{"reason":"cut: cache expired","roles":"s(ua)4u","check":61742,'
     '"kept":"0,7-9","recalled":"3","summarised":"4-5","listed":"2-5","shortened":"3",'
-    '"why":{"system":"0","structure":"7","newest":"8-9","relevant":"3"},'
+    '"why":{"system":"0","structure":"7","newest":"8-9","recalled":"3"},'
     '"scores":{"low":-1.0,"high":4.1,"levels":"MgAK/xQeKDI8Rg=="}}}\n'
 )
 ROLES = ["system", *["user", "assistant"] * 4, "user"]
@@ -27,7 +28,7 @@ def planned():
     conversation = Conversation([Message.of(role, f"secret {n}") for n, role in enumerate(ROLES)], [90] * 10)
     digest = Digest("secret entities", "secret summary", (2, 6), (4, 6), 20)
     notes = Note(7, 20, digest), Note(9, 30, quoted=(3,), excerpts=(Excerpt(3, ((0, 4),), 5),))
-    why = {"system": [0], "structure": [7], "newest": [9, 8], "relevant": [3]}
+    why = {"system": [0], "structure": [7], "newest": [9, 8]}
     scores = [0, -1, -0.8, 4.1, -0.6, -0.4, -0.2, 0, 0.2, 0.4]
     return facts(conversation=conversation, plan=Plan((0, 7, 8, 9), 300, "cut: cache expired", notes, (), why, scores))
 
@@ -55,6 +56,14 @@ def test_a_plan_is_still_written_as_format_1_has_it(tmp_path):
     [old], [new] = lines_of(tmp_path), lines_of(write_log(tmp_path, planned()))
     assert new["plan"] == old["plan"]
     assert new.keys() >= old.keys()
+
+
+def test_a_quotation_that_is_only_held_is_told_from_one_for_this_question(tmp_path):
+    request = planned()
+    request.plan = replace(request.plan, notes=(Note(7, 30, quoted=(1,)), Note(9, 30, quoted=(3,))))
+    messages = run_json("explain", request.request_id, write_log(tmp_path, request))["messages"]
+    reasons = [message["reason"] for message in messages if message["fate"] == "recalled"]
+    assert reasons == ["a standing note, or recalled earlier", "relevant to the question"]
 
 
 def test_a_field_that_a_later_release_adds_is_no_obstacle(tmp_path):
