@@ -5,14 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from gateway.config.files import SHIPPED, AnyCase, Seconds, Section, Tokens, read, suggest
 from gateway.errors import ConfigError
 
 Share = Annotated[float, Field(gt=0, le=1)]
-# YAML reads a bare `off` as false. Letter case is kept, since a reference may be a path.
-Reference = Annotated[str, BeforeValidator(lambda value: "off" if value is False else value)]
 
 
 class Component(Section):
@@ -52,7 +50,7 @@ class Pins(Section):
 
 class Policy(Section):
     name: str = ""
-    extends: Reference = ""
+    extends: str = ""
     algorithm: Annotated[Literal["auto", "dycp", "acm", "recent", "off"], AnyCase] = "auto"
     budget: Tokens | None = None
     pin: Pins = Pins()

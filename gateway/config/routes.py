@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, model_validator
 
 from gateway.config.files import AnyCase, Seconds, Section, Tokens
-from gateway.config.policy import Reference
 
 DEMO = "demo"
 # litellm signs in to these with what it finds on the machine: a cloud role, a profile, a stored login.
@@ -45,7 +44,7 @@ class Route(Section):
     """A glob of names that the route's own glob is not to match."""
     upstream_model: str | None = None
     api_key_env: Annotated[str, AfterValidator(_variable)] | None = None
-    policy: Reference = "auto"
+    policy: str = "auto"
     context_window: Tokens | None = None
     budget: Tokens | None = None
     price: Price | None = None

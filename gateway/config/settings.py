@@ -12,7 +12,7 @@ from pydantic import Field
 from gateway.config.audit import AuditSettings
 from gateway.config.files import SHIPPED, Section, read, suggest
 from gateway.config.keys import Keys, admin_key, client_keys
-from gateway.config.policy import Policy, Reference, built_in, load_policy
+from gateway.config.policy import Policy, built_in, load_policy
 from gateway.config.routes import Route, Target, resolve
 from gateway.config.store import StoreSettings
 from gateway.errors import ConfigError, InvalidRequest, UnknownModel
@@ -24,7 +24,7 @@ MAX_MODEL_NAME = 512
 class _File(Section):
     defaults: Route = Route()
     models: dict[str, Route]
-    policies: tuple[Reference, ...] = ()
+    policies: tuple[str, ...] = ()
     store: StoreSettings = Field(default_factory=StoreSettings)
     audit: AuditSettings = AuditSettings()
 

@@ -11,7 +11,7 @@ V = TypeVar("V")
 
 
 class Records(Generic[V]):
-    def __init__(self, store: Store, kind: str, shape: type[V], ttl: float, capacity: int = 2**23) -> None:
+    def __init__(self, store: Store, kind: str, shape: type[V], ttl: float, capacity: int = 2**22) -> None:
         self._store, self._kind, self._ttl = store, kind, ttl
         self._decoder = msgspec.msgpack.Decoder(shape)
         self._memo: Memo[bytes, bytes] = Memo(capacity, len)

@@ -24,8 +24,8 @@ _KIND = f"static1.{lexicon.VERSION}"
 _LABEL = re.compile(r"[^\n]{1,60}?[^\d\s][:\]] ")
 # An assistant says what kind of reply it gives at the start; a user's instruction can be anywhere.
 _CUED_REPLY = 600
-# Enough for about twenty conversations of 100k tokens, or sixty of 20k.
-_INDEX_BYTES = 128 * 2**20
+# Enough for about twenty conversations of 100k tokens, or forty of 20k.
+_INDEX_BYTES = 48 * 2**20
 # A conversation's index is looked for under this many of its first texts.
 _OPENING = 6
 
@@ -35,8 +35,8 @@ class Analyser:
         self._folder, self._loading = folder, threading.Lock()
         self._lexicon: Lexicon | None = None
         self._records = Cached(store, _KIND, capacity=0)
-        self._analyses: Memo[bytes, Analysis] = Memo(2**24, lambda a: len(a.postings) + HEADER.itemsize)
-        self._sizes: Memo[bytes, int] = Memo(2**23, lambda size: 0)
+        self._analyses: Memo[bytes, Analysis] = Memo(12 * 2**20, lambda a: len(a.postings) + HEADER.itemsize)
+        self._sizes: Memo[bytes, int] = Memo(2**21, lambda size: 0)
         self._indexes: Recent[tuple[Analysis, ...], Index] = Recent(_INDEX_BYTES, lambda index: index.bytes)
 
     @property

@@ -23,7 +23,7 @@ _FEW = 12
 
 class PatternRecogniser:
     def __init__(self) -> None:
-        self._found: Memo[bytes, tuple[str, ...]] = Memo(2**23, lambda found: 70 * len(found))
+        self._found: Memo[bytes, tuple[str, ...]] = Memo(2**22, lambda found: 70 * len(found))
 
     def entities(self, messages: Sequence[Message]) -> Sequence[Sequence[str]]:
         return self._found.fill([m.key for m in messages], lambda gaps: [_find(messages[i]) for i in gaps])

@@ -20,8 +20,6 @@ CONTENT_WEIGHT = 10
 # A word that weighs less than this is matched only as it stands.
 _STOP_WEIGHT = 5
 _RARE_TERM = 6
-# Terms new to a conversation wait in a small block of their own, so that a turn does not copy the large one.
-_NEW_TERMS = 256
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,6 @@ class Index:
         self.novelty: Floats = np.bincount(self._owners[unmet[first]] - known, weights, len(head)).astype(np.float32)
         """For each text, about how many content words it is the first to use."""
         self._vocabulary: NDArray[np.intp] = vocabulary
-        self._blocks: list[Floats] = [lexicon.brief_vectors(vocabulary)]
         if earlier and known:
             self._follow(earlier, known)
 
@@ -91,8 +88,6 @@ class Index:
             for name in names:
                 setattr(self, name, np.concatenate([getattr(earlier, name)[:length], getattr(self, name)]))
         self._vocabulary = np.concatenate([earlier._vocabulary, self._vocabulary])
-        settled, recent = earlier._blocks[0], np.concatenate([*earlier._blocks[1:], *self._blocks])
-        self._blocks = [settled, recent] if len(recent) < _NEW_TERMS else [np.concatenate([settled, recent])]
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -100,8 +95,7 @@ class Index:
     @property
     def bytes(self) -> int:
         """About how much memory it holds."""
-        blocks = sum(block.nbytes for block in self._blocks)
-        return blocks + self._frequency.nbytes + 16 * len(self._postings) + 4 * DIMENSIONS * len(self)
+        return self._frequency.nbytes + 20 * len(self._postings) + 4 * DIMENSIONS * len(self)
 
     def match(self, question: Analysis) -> Matches:
         asked = np.frombuffer(question.postings, np.uint32)[1:]
@@ -124,8 +118,7 @@ class Index:
 
     def _occurrences(self, terms: NDArray[np.intp], content: NDArray[np.intp]) -> Floats:
         """Where `terms` occur, and terms near those of them at the places `content`."""
-        directions = self._lexicon.brief_vectors(terms[content]).T
-        cosines = np.concatenate([block @ directions for block in self._blocks]).ravel()
+        cosines = self._lexicon.cosines(self._vocabulary, terms[content]).ravel()
         pairs = np.flatnonzero(cosines > NEAR)
         others, rows = self._vocabulary[pairs // max(len(content), 1)], content[pairs % max(len(content), 1)]
         # A table of the few terms that matter, by the question's terms. Its first row is for all the rest.

@@ -16,7 +16,7 @@ from gateway.wire.thinking import BLOCKS as THINKING
 P = TypeVar("P", bound=Piece)
 
 # Each API remembers about this much of the messages it has read, and reads none of those again.
-MEMO_BYTES = 2**25
+MEMO_BYTES = 24 * 2**20
 
 _TEXTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _IMAGES = {"image_url", "input_image", "image", "computer_screenshot"}
