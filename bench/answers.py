@@ -25,8 +25,8 @@ from tests.conversations import assistant, user
 from tests.servers import running_gateway, serving
 
 INSTRUCTION = {"role": "system", "content": "Answer the last question from the conversation, in a few words."}
-# Winnow's count of a prompt that fills flan-t5's 512 tokens.
-READER_BUDGET = 440
+# By Winnow's count. On 400 of LoCoMo's questions, the longest prompt was then 507 of flan-t5's 512 tokens.
+READER_BUDGET = 480
 # In QuAC, what the history and the question may take beside the passage: about four turns.
 HISTORY_BUDGET = 150
 # A longer passage would leave the reader's window too little for any history.
@@ -125,7 +125,7 @@ def arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", choices=ARMS)
     parser.add_argument("--shared", type=Path, default=SHARED, help="the folder that holds suites/")
-    parser.add_argument("--sample", type=int, default=150, help="how many questions")
+    parser.add_argument("--sample", type=int, default=120, help="how many questions")
     parser.add_argument("--arms", nargs="+", help="none, last, evidence, full, or the name of a built-in policy")
     parser.add_argument("--against", help="the arm that the others are compared with")
     parser.add_argument("--budget", type=int, help="tokens for the prompt (locomo), or beside the passage (quac)")

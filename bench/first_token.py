@@ -25,7 +25,6 @@ from tests.servers import running_gateway
 # As in the yardstick's replay of a chat, one turn in so many asks about the past.
 QUESTION_EVERY = 8
 COLD_RUNS = 3
-NAME = "timed"
 
 
 def conversation(source, tokens, turns, run):
@@ -54,7 +53,7 @@ def first_token(client, messages):
     """Seconds on the clock, processor seconds of Ollama and Winnow together, and the tokens that Ollama was sent."""
     options = {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 1}
     busy, started = processor_time(), time.perf_counter()
-    chunks = client.chat.completions.create(model=NAME, messages=messages, **options)
+    chunks = client.chat.completions.create(model=MODEL, messages=messages, **options)
     first = next(chunks)
     waited, busy = time.perf_counter() - started, processor_time() - busy
     return waited, busy, [first, *chunks][-1].usage.prompt_tokens
@@ -82,13 +81,12 @@ def measure(args, folder):
     opening, *following = conversation(source, args.tokens, args.turns, 0)
     others = [conversation(source, args.tokens, 0, run)[0] for run in range(1, COLD_RUNS)]
     # Without flash attention, Ollama reads a long prompt faster on a CPU, which favours the direct call.
-    with running_ollama(folder / "ollama", window, OLLAMA_CONTEXT_LENGTH=window, OLLAMA_FLASH_ATTENTION=0) as ollama:
-        model = {"model": NAME, "from": MODEL, "parameters": {"num_thread": args.threads}, "stream": False}
-        httpx.post(f"{ollama}/api/create", json=model, timeout=600).raise_for_status()
-        config = {"models": {NAME: {"base_url": f"{ollama}/v1", "context_window": window, "policy": args.policy}}}
+    settings = {"OLLAMA_CONTEXT_LENGTH": window, "OLLAMA_FLASH_ATTENTION": 0}
+    with running_ollama(folder / "ollama", window, args.threads, **settings) as ollama:
+        config = {"models": {MODEL: {"base_url": f"{ollama}/v1", "context_window": window, "policy": args.policy}}}
         with running_gateway(folder / "winnow", config) as gateway:
             # Loads the model and the gateway's lexicon, and leaves nothing of use in Ollama's cache.
-            warming = {"model": NAME, "messages": source["messages"][-201:], "max_tokens": 1}
+            warming = {"model": MODEL, "messages": source["messages"][-201:], "max_tokens": 1}
             url, small = f"{gateway.url}/v1/chat/completions", {"x-winnow-budget": "300"}
             httpx.post(url, json=warming, headers=small, timeout=600).raise_for_status()
             through = timed(gateway.url, [*others, opening, *following])
@@ -118,5 +116,5 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, default=8500, help="the history's length, by Winnow's count")
     parser.add_argument("--turns", type=int, default=16, help=f"how many follow; at least {QUESTION_EVERY}")
     parser.add_argument("--policy", default="auto")
-    parser.add_argument("--threads", type=int, default=0, help="Ollama's; by default it takes every core")
+    parser.add_argument("--threads", type=int, help="Ollama's; by default it takes every core")
     main(parser.parse_args())

@@ -5,10 +5,12 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
+from huggingface_hub import try_to_load_from_cache
 from numpy.typing import NDArray
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
@@ -37,7 +39,7 @@ class BiEncoder:
     """A text longer than the model's window is read in parts, and gets the mean of their vectors."""
 
     def __init__(self, model: str, query_prefix: str | None, passage_prefix: str | None) -> None:
-        self._model, self._thread = SentenceTransformer(model), ThreadPoolExecutor(1, "encoder")
+        self._model, self._thread = _load(SentenceTransformer, model, "modules.json"), ThreadPoolExecutor(1, "encoder")
         own = {name: prompt for name, prompt in self._model.prompts.items() if prompt}
         own = own or (_E5_PROMPTS if _E5.search(model) else {})
         self._query = own.get("query", "") if query_prefix is None else query_prefix
@@ -70,8 +72,9 @@ class BiEncoder:
 class Seq2SeqCondenser:
     def __init__(self, model: str) -> None:
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-        self._model = AutoModelForSeq2SeqLM.from_pretrained(model).to(device)
-        self.tokenizer, self._thread = AutoTokenizer.from_pretrained(model), ThreadPoolExecutor(1, "summariser")
+        self._model = _load(AutoModelForSeq2SeqLM.from_pretrained, model, "config.json").to(device)
+        self.tokenizer = _load(AutoTokenizer.from_pretrained, model, "tokenizer.json")
+        self._thread = ThreadPoolExecutor(1, "summariser")
         config = self._model.config
         self._task = (getattr(config, "task_specific_params", None) or {}).get("summarization", {})
         # T5 has no table of positions, and states the length that it was trained on as `n_positions`.
@@ -94,6 +97,14 @@ class Seq2SeqCondenser:
         # A checkpoint's own least length suits news articles: given a few turns, it would make the model invent.
         ids = self._model.generate(**inputs, **search, min_length=0, max_length=min(tokens + 1, self._window))
         return str(self.tokenizer.decode(ids[0], skip_special_tokens=True))
+
+
+def _load(loader: Callable[..., Any], model: str, telltale: str) -> Any:
+    """From the hub's cache if it has been asked for `telltale`: without a network, the hub is tried for minutes."""
+    with suppress(Exception):
+        if try_to_load_from_cache(model, telltale) is not None:
+            return loader(model, local_files_only=True)
+    return loader(model)
 
 
 def _size(model: Any, text: str) -> int:
