@@ -25,7 +25,7 @@ GROUPS = {
     "BM25": ["bm25"],
     "message embeddings": ["dense_gap", "topical"],
     "neighbours": ["around", "around_gap", "section_gap", "answers_match"],
-    "labels": ["label"],
+    "labels": ["label", "rare_label"],
     "author": ["person", "person_match"],
     "novelty": ["novelty"],
     "cues": ["preference", "personal", "dated", "request", "question"],

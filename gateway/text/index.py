@@ -30,7 +30,7 @@ class Matches:
     """How telling the term is, by its own weight and by its rarity here. They sum to 1."""
     exact: Floats
     labelled: Floats
-    """For each text, how much of the question is in its label."""
+    """For each text, how much of the question is in its label: by the terms' own weight, and by their rarity there."""
     nearest: Floats
     """The cosine with the text's nearest term, less `NEAR`."""
     mass: Floats
@@ -107,14 +107,16 @@ class Index:
         exact, labelled, nearest, mass = self._occurrences(terms, np.flatnonzero(own >= _STOP_WEIGHT))
 
         # A speaker's name or a date says where to look, not what for. In the question's own label it says neither.
-        in_labels, own_label = labelled.sum(axis=1) / np.maximum(exact.sum(axis=1), 1), asked & IN_LABEL > 0
+        labels, own_label = labelled.sum(axis=1), asked & IN_LABEL > 0
+        in_labels = labels / np.maximum(exact.sum(axis=1), 1)
+        labelled = np.array([np.sqrt(own), np.log(len(self) / np.maximum(labels, 1))]) * ~own_label @ labelled
         weights = weights * (1 - 0.7 * in_labels) * (1 - in_labels * own_label) + 1e-6
         weights /= weights.sum()
         directions = self._lexicon.vectors(terms) * np.float32(1 / 127)
         cosines, whole = directions @ self.vectors.T, weights * np.sqrt(own)
         summed = whole @ directions
         dense = whole @ cosines / max(float(summed @ summed) ** 0.5, 1e-6)
-        return Matches(weights, exact, (np.sqrt(own) * ~own_label) @ labelled, nearest, mass, cosines, dense)
+        return Matches(weights, exact, labelled, nearest, mass, cosines, dense)
 
     def _occurrences(self, terms: NDArray[np.intp], content: NDArray[np.intp]) -> Floats:
         """Where `terms` occur, and terms near those of them at the places `content`."""
