@@ -1,11 +1,13 @@
 """Listening on a port, in one process or in several."""
 
+import ctypes
 import errno
 import gc
 import logging
 import math
 import multiprocessing
 import os
+import platform
 import signal
 import socket
 import sys
@@ -30,6 +32,8 @@ WORKER_SILENCE = 60
 # While a thread works on a large request, this is what each step of a small one may wait. Python's own is 5 ms.
 SWITCH_INTERVAL = 0.0005
 OPEN_FILES = 65_536
+
+_M_ARENA_MAX = -8
 
 
 def serve(path: Path | None, host: str, port: int, workers: int) -> None:
@@ -90,6 +94,9 @@ def _stop_with(supervisor: multiprocessing.process.BaseProcess) -> None:
 def _application(path: Path, address: str, greeting: str | None) -> ASGIApp:
     """Runs in each worker. Only a lone one has a `greeting`."""
     logging.basicConfig(format="winnow: %(message)s", level=logging.WARNING)
+    if platform.libc_ver()[0] == "glibc":
+        # By default each thread gets a heap of its own, which keeps its peak size. They take turns anyway.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     if supervisor := multiprocessing.parent_process():
         threading.Thread(target=_stop_with, args=[supervisor], daemon=True).start()
     sys.setswitchinterval(SWITCH_INTERVAL)
