@@ -116,7 +116,7 @@ def _postings(
     """Of all the texts in one sort, and where each text's begin."""
     owners = np.arange(len(texts) + 1, dtype=np.int64) << 32
     ids = list(chain(texts, labels))
-    pairs = np.repeat(np.tile(owners[:-1], 2), list(map(len, ids))) | words.term[np.concatenate(ids)]
+    pairs = np.concatenate([owners[:-1]] * 2).repeat(list(map(len, ids))) | words.term[np.concatenate(ids)]
     labelled = pairs[sum(map(len, texts)) :]
     pairs, counts = np.unique(np.concatenate([pairs, owners[:-1] | NO_TERM]), return_counts=True)
     postings = (pairs << TERM_SHIFT | np.minimum(counts, MAX_COUNT)).astype(np.uint32)

@@ -113,7 +113,7 @@ class Index:
         weights = weights * (1 - 0.7 * in_labels) * (1 - in_labels * own_label) + 1e-6
         weights /= weights.sum()
         directions = self._lexicon.vectors(terms) * np.float32(1 / 127)
-        cosines, whole = directions @ self.vectors.T, weights * np.sqrt(own)
+        cosines, whole = (self.vectors @ directions.T.copy()).T.copy(), weights * np.sqrt(own)
         summed = whole @ directions
         dense = whole @ cosines / max(float(summed @ summed) ** 0.5, 1e-6)
         return Matches(weights, exact, labelled, nearest, mass, cosines, dense)

@@ -41,7 +41,7 @@ class Lexicon:
     def cosines(self, terms: NDArray[np.integer], others: NDArray[np.integer]) -> NDArray[np.float32]:
         """A row for each of `terms`. By the first half of the dimensions, which WordLlama trains to stand for all."""
         halves = self.directions.reshape(-1, DIMENSIONS // 2)
-        columns = halves.take(2 * others, axis=0).T * self.half_scales[others]
+        columns = np.multiply(halves.take(2 * others, axis=0).T, self.half_scales[others], order="C")
         cosines = np.empty((len(terms), len(others)), np.float32)
         # In blocks that stay in the processor's cache.
         for start in range(0, len(terms), _BLOCK):

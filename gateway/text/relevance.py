@@ -33,6 +33,8 @@ WEIGHTS = {
     "request": -0.28,
     "question": -0.36,
 }
+# A text counts towards a term's frequency if it has a term this much nearer than `NEAR`.
+_COUNTED = 0.2
 LONG_MESSAGE = 120
 SHORT_STATEMENT = 60
 
@@ -79,7 +81,7 @@ def _widened(rows: Floats, step: int) -> Floats:
 def signals(index: Index, found: Matches) -> dict[str, Floats]:
     weights, sizes, cues = found.weights, index.sizes, index.cues
     # BM25, where a near term counts for part of an exact one, in the text and in the document frequency.
-    rare = weights * rarity(np.count_nonzero(found.nearest > 0.2, axis=1), len(index))
+    rare = weights * rarity((found.nearest > _COUNTED).sum(axis=1), len(index))
     saturated = found.mass / (found.mass + (0.1 + sizes * (0.3 * len(index) / sizes.sum())))
     bm25, dense = standardised(rare @ saturated), standardised(found.dense)
     match = standardised(bm25 + dense)

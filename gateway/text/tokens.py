@@ -14,6 +14,7 @@ from gateway.text.packaged import packaged
 
 PER_MESSAGE = 3
 PER_REPLY = 3
+_NO_TOKENS = np.empty(0, np.uint32)
 
 # tiktoken's time and stack grow faster than the length of an unbroken run, and it panics on a megabyte of spaces.
 _CHUNK = 8192
@@ -28,13 +29,15 @@ def encoding() -> tiktoken.Encoding:
 
 
 def encode(text: str) -> NDArray[np.uint32]:
+    if not text:
+        return _NO_TOKENS
     chunks = [text] if len(text) <= _CHUNK else _CHUNKS.findall(text)
     ids = [encoding().encode_to_numpy(chunk, disallowed_special=()) for chunk in chunks]
     return ids[0] if len(ids) == 1 else np.concatenate(ids)
 
 
 def count(text: str) -> int:
-    return len(encode(text)) if text else 0
+    return len(encode(text))
 
 
 def beside_text(message: Message) -> int:
