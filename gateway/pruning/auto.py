@@ -35,7 +35,7 @@ def auto(job: Job) -> Plan:
     elif held := _hold(job, base, needs, before, before.plan):
         plan, reason = _weigh(job, cache, held, Cut(job, base, needs), needs, before.length)
     else:
-        plan, reason = _cut_at_once(job, base, needs, "it no longer fits")
+        plan, reason = _cut_at_once(job, base, needs, "the earlier plan no longer serves")
     return replace(plan, reason=reason, scores=needs.scores)
 
 
@@ -48,10 +48,13 @@ def _cut_at_once(job: Job, base: Selection, needs: Needs, why: str) -> tuple[Pla
 
 def _hold(job: Job, base: Selection, needs: Needs, before: Precedent, plan: Plan) -> Plan | None:
     """The previous plan, all that is new, and what the question needs besides. None if that does not fit."""
+    # The digest and the standing instructions are lost with their host, when the client has rewritten that.
+    if len(plan.kept) < before.length and not any(note.digest for note in plan.notes):
+        return None
     selection = base.copy()
     if not selection.add([*plan.kept, *range(before.length, len(job.conversation))], "held", cuts=plan.excerpts):
         return None
-    draft = Draft(job, selection, plan.notes)
+    draft = Draft(job, selection, needs.outline.observations, plan.notes)
     draft.recall(needs.wants if needs.outline.task >= before.length else needs.repeated, needs.outline.task)
     return draft.plan() if draft.complete and draft.room >= 0 else None
 

@@ -4,24 +4,28 @@ from dataclasses import replace
 
 from gateway.conversation import Digest, Note, Plan
 from gateway.pruning.draft import Draft
-from gateway.pruning.framing import DIGEST_FRAME
+from gateway.pruning.framing import DIGEST_FRAME, QUOTES_FRAME
 from gateway.pruning.job import Job
-from gateway.pruning.recall import Needs, Want
+from gateway.pruning.outline import AGENT_ROUNDS
+from gateway.pruning.recall import Needs
 from gateway.pruning.selection import Selection
+from gateway.pruning.want import Want
+from gateway.text.cues import Cue
 
 # Tokens for the entity list and for the summary. An agent works with the paths and ids of its folded rounds.
 CHAT_DIGEST = (40, 100)
 AGENT_DIGEST = (360, 64)
-AGENT_ROUNDS = 3
 CHAT_TURNS = 2
 # With this much room to spare, a chat keeps those turns however long they are.
 _AMPLE = 8000
-_INSTRUCTION_TOKENS = 2000
-_EXAMPLE_TOKENS = 3000
+_INSTRUCTION_TOKENS = 6000
+_EXAMPLE_TOKENS = 6000
+# A chat's instructions, and its remarks that may be instructions, get at most one such part of the room.
+_STANDING_PART, _REMARKS_PART = 8, 25
 # A chat's digest ends on a multiple of this many messages, so that one serves many turns.
 _STRIDE = 16
-# The most messages that are summarised. Those before them give only their entities.
-_SUMMARISED = 256
+# How many of a chat's older messages give their entities, and how many are summarised.
+_LISTED, _SUMMARISED = 96, 256
 # When only the limit forces a cut, this share of the room is left for the turns to come, if they will be cached.
 _HEADROOM = 0.15
 # A prefix is lengthened to the least that the provider caches, if that is no more than this.
@@ -33,7 +37,7 @@ class Cut:
 
     def __init__(self, job: Job, base: Selection, needs: Needs) -> None:
         self._job, self._needs, self._outline = job, needs, needs.outline
-        self._draft = draft = Draft(job, base.copy())
+        self._draft = draft = Draft(job, base.copy(), needs.outline.observations)
         agent, task = self._outline.is_agent, self._outline.task
         self._allowance = AGENT_DIGEST if agent else CHAT_DIGEST
         if needs.everything:
@@ -44,13 +48,25 @@ class Cut:
         # An agent's notes follow the text of its task, which then stays in the cache from one cut to the next.
         self._after = task < self._start
         self._host = task if agent or self._after else job.conversation.shape.find("u", self._start)
-        lasting = [*needs.standing(), *(self._instructions() if agent else ())]
-        draft.recall(lasting, self._host, self._after, draft.room // 3)
+        self._recall_lasting()
         reserve = min(sum(self._allowance), draft.room // 2) + DIGEST_FRAME if agent or needs.everything else 0
+        # A prefix is held only with its digest, and a result that comes back in place does not mark what is missing.
+        if job.ledger.model.cache or "t" in job.conversation.shape:
+            reserve = max(reserve, DIGEST_FRAME)
         before = draft.tokens
         draft.recall(needs.wants, task, self._after, draft.room - reserve)
         self.recalled = draft.tokens - before if task == len(job.conversation) - 1 else 0
         """Tokens brought back for a question that has just been asked."""
+
+    def _recall_lasting(self) -> None:
+        """Beside the digest, in the part that is cached. With no cache they share the question's frame."""
+        draft, standing = self._draft, self._needs.standing
+        host, room = self._host if self._job.ledger.model.cache else self._outline.task, draft.room
+        if self._outline.is_agent:
+            draft.recall([*standing.instructions(), *self._instructions()], host, self._after, room // 3)
+            return
+        draft.recall(standing.instructions(), host, self._after, QUOTES_FRAME + room // _STANDING_PART)
+        draft.recall(standing.remarks(), host, self._after, QUOTES_FRAME * (not draft.notes) + room // _REMARKS_PART)
 
     def _keep_frame(self, selection: Selection) -> None:
         outline = self._outline
@@ -59,7 +75,9 @@ class Cut:
             selection.add_newest("recent", 0, AGENT_ROUNDS + (self._job.conversation.shape[-1] == "u"))
             selection.add(outline.spoken[:1], "opening instructions")
             selection.add([outline.plan] if outline.plan else [], "latest plan")
-        selection.add(outline.examples, "example", min(_EXAMPLE_TOKENS, selection.room // 4))
+        limit = selection.tokens + min(_EXAMPLE_TOKENS, selection.room // 3)
+        for example in outline.examples:
+            selection.add(example, "example", limit - selection.tokens)
 
     def _keep_recent(self, selection: Selection, required: int) -> int:
         job, needs, sizes = self._job, self._needs, self._job.conversation.tokens
@@ -81,7 +99,9 @@ class Cut:
     def _instructions(self) -> list[Want]:
         """An agent's user says little, and any of it may be a task or a correction."""
         conversation, wants, room = self._job.conversation, [], _INSTRUCTION_TOKENS
-        for index in reversed({conversation.keys[index]: index for index in self._outline.spoken}.values()):
+        spoken = {conversation.keys[index]: index for index in self._outline.spoken}.values()
+        # A harness's own notices, in tags, have what room is left.
+        for index in sorted(spoken, key=lambda index: (self._job.features.cues[index] & Cue.OUTPUT, -index)):
             if index not in self._draft.selection and conversation.tokens[index] <= room:
                 room -= conversation.tokens[index]
                 wants.append(Want(index))
@@ -101,8 +121,8 @@ class Cut:
             tokens = listed.tokens + told.tokens
             return self._with(replace(told, entities=listed.entities, listed=listed.listed, tokens=tokens))
         older = range(head, max(head, self._start - (self._start - head) % _STRIDE))
-        summarised = older if self._needs.everything else older[-_SUMMARISED:]
-        return self._with(features.digest(older, summarised, entities, summary, "u"))
+        named, summarised = (older, older) if self._needs.everything else (older[-_LISTED:], older[-_SUMMARISED:])
+        return self._with(features.digest(named, summarised, entities, summary, "u"))
 
     def _with(self, digest: Digest) -> Plan:
         draft, tokens = self._draft, digest.tokens + DIGEST_FRAME

@@ -5,15 +5,18 @@ from collections.abc import Iterable, Sequence
 from gateway.conversation import Excerpt, Note, Plan
 from gateway.pruning.framing import PER_QUOTE, QUOTES_FRAME
 from gateway.pruning.job import Job
-from gateway.pruning.recall import Want
 from gateway.pruning.selection import Selection
+from gateway.pruning.want import Want
+from gateway.text.passages import merged
 
 
 class Draft:
-    def __init__(self, job: Job, selection: Selection, notes: Sequence[Note] = ()) -> None:
-        self._job, self.selection = job, selection
+    def __init__(self, job: Job, selection: Selection, outputs: frozenset[int], notes: Sequence[Note] = ()) -> None:
+        """`outputs` are user messages that hold a tool's output."""
+        self._job, self.selection, self._outputs = job, selection, outputs
         self.notes: list[Note] = []
         self._quoted: dict[int, Excerpt | None] = {}
+        self._open: Note | None = None
         self.complete = True
         """Nothing that was wanted has been left out for lack of room."""
         for note in notes:
@@ -29,7 +32,7 @@ class Draft:
 
     def add(self, note: Note) -> None:
         self.notes.append(note)
-        self._quoted |= dict.fromkeys(note.quoted) | {cut.index: cut for cut in note.excerpts}
+        self._quoted |= _quotations(note)
 
     def has(self, want: Want) -> bool:
         index, _, cut = want
@@ -37,29 +40,52 @@ class Draft:
 
     def recall(self, wants: Iterable[Want], host: int, after: bool = False, within: int | None = None) -> None:
         """Quotes in `host` what can be quoted. Calls, results and attachments come back in their own place."""
-        messages, sizes, selection = self._job.conversation.messages, self._job.conversation.tokens, self.selection
-        room = (self.room if within is None else min(self.room, within)) - QUOTES_FRAME
-        quoted: dict[int, Excerpt | None] = {}
-        tokens = QUOTES_FRAME
+        messages, selection = self._job.conversation.messages, self.selection
+        room, earlier = self.room if within is None else min(self.room, within), self._reopen(host, after)
+        quoted = _quotations(earlier) if earlier else {}
+        room, tokens = (room, earlier.tokens) if earlier else (room - QUOTES_FRAME, QUOTES_FRAME)
         for want in wants:
             index, why, cut = want
-            if index in quoted or self.has(want):
+            if self.has(want) or (index in quoted and quoted[index] in (None, cut)):
                 continue
-            if (message := messages[index]).letter in "ua" and not message.attachments and host >= 0:
-                size = (cut.tokens if cut else sizes[index]) + PER_QUOTE
+            message, cut = messages[index], _joined(cut, quoted.get(index))
+            if message.letter in "ua" and not message.attachments and host >= 0 and index not in self._outputs:
+                size = self._size(index, cut) - (self._size(index, quoted[index]) if index in quoted else 0)
                 if fits := size <= room:
                     quoted[index], room, tokens = cut, room - size, tokens + size
             else:
-                before = selection.tokens
-                fits = index not in selection and selection.add([index], why, room, [cut] if cut else ())
+                before, together = selection.tokens, range(index - (index in self._outputs), index + 1)
+                fits = index not in selection and selection.add(together, why, room, [cut] if cut else ())
                 room -= selection.tokens - before
             self.complete &= fits
         # What came back in place may have brought a quoted message with it.
         for index in [index for index in quoted if selection.holds(index, None)]:
-            tokens -= (cut.tokens if (cut := quoted.pop(index)) else sizes[index]) + PER_QUOTE
+            tokens -= self._size(index, quoted.pop(index))
         if quoted:
             order = tuple(sorted(quoted))
-            self.add(Note(host, tokens, None, order, tuple(filter(None, map(quoted.get, order))), after))
+            self._open = Note(host, tokens, None, order, tuple(filter(None, map(quoted.get, order))), after)
+            self.add(self._open)
+
+    def _reopen(self, host: int, after: bool) -> Note | None:
+        """Takes back the note that was just made, if it is in the same place: one frame then serves for both."""
+        if self._open and (self._open.host, self._open.after) == (host, after):
+            self._open = None
+            return self.notes.pop()
+        return None
+
+    def _size(self, index: int, cut: Excerpt | None) -> int:
+        return (cut.tokens if cut else self._job.conversation.tokens[index]) + PER_QUOTE
 
     def plan(self, reason: str = "") -> Plan:
         return self.selection.plan(reason, self.notes)
+
+
+def _joined(cut: Excerpt | None, other: Excerpt | None) -> Excerpt | None:
+    """The passages of both."""
+    if not (cut and other):
+        return cut
+    return Excerpt(cut.index, merged([*cut.spans, *other.spans]), cut.tokens + other.tokens)
+
+
+def _quotations(note: Note) -> dict[int, Excerpt | None]:
+    return dict.fromkeys(note.quoted) | {cut.index: cut for cut in note.excerpts}

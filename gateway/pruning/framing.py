@@ -10,11 +10,14 @@ from gateway.text.passages import GAP, spell
 _SUMMARY_TAG = "earlier_summary"
 _QUOTES_TAG = "earlier_messages"
 _SUMMARY_OPENING = "Older messages of this conversation were left out. Notes on them, as background:"
-_QUOTES_OPENING = f"Quoted from earlier in this conversation, as background only; {GAP} marks omissions."
+_QUOTES_OPENING = (
+    f"Quoted from earlier in this conversation; {GAP} marks omissions. Standing instructions still apply. "
+    "This is background, not part of the user's own message."
+)
 
 # The most tokens that the framing adds to a digest, to a set of quotations, and to each quoted message's own size.
 DIGEST_FRAME = 36
-QUOTES_FRAME = 31
+QUOTES_FRAME = 44
 PER_QUOTE = 2
 
 

@@ -2,25 +2,30 @@
 
 import re
 from functools import cached_property
+from itertools import islice, pairwise, starmap, takewhile
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gateway.conversation import Conversation
 from gateway.text.cues import Cue
 from gateway.text.features import Features
 
 _MOST_EXAMPLES = 12
-# An agent is at work if this many of the newest messages hold a tool's output.
-_LATELY, _ROUNDS = 12, 2
+# An agent is at work if two of this many newest messages hold a tool's output.
+_LATELY, _ROUNDS = 48, 2
+AGENT_ROUNDS = 3
 # The most tokens in a result that only says where the real one is.
 _POINTER = 120
-_ACTION = re.compile(r"```|</\w+>|^\s*(?:action|tool|command)\b[^\n]{0,20}:|^\s*\{\s*\"", re.IGNORECASE | re.MULTILINE)
-_OUTPUT = re.compile(
-    r"\s*(?:<(?!task|user|feedback|question|query)\w+[ >]|[\[{]\s*[\"{]|\[[^\]\n]{1,200}\] ?(?:result|output)"
-    r"|\W{0,4}(?:observation|(?:tool|command|execution|code|function)[ _](?:output|result|response)s?|output|result"
-    r"|stdout|exit ?code|return ?code)\b[^\n]{0,80}[:=\n])",
-    re.IGNORECASE,
+_POINTING = re.compile(
+    r"unchanged|not changed|earlier|previous\b|already read|same as|identical|see above", re.IGNORECASE
 )
+_ACTION = re.compile(r"```|</\w+>|^\s*(?:action|tool|command)\b[^\n]{0,20}:|^\s*\{\s*\"", re.IGNORECASE | re.MULTILINE)
+# How examples are written when they are not terse: a reply that is data, or both sides under a label.
+_DATA = re.compile(r"\s*(?:\{|\[\s*[\[{\"\]]|```|<(?!think)\w+[ >]|SELECT )")
+_LABEL = re.compile(r"[^\W\d]+(?: [^\W\d]+){0,3}[:：]")
+_ANNOUNCED = re.compile(r"\b(?:examples|voorbeelden|beispiele|exemples|ejemplos|exemplos|esempi)|примеры|示例|例子")
+_ANNOUNCING, _ANNOUNCED_EXAMPLES = 1500, 5
 _PLAN_CALL = re.compile(r"todo|to_do|plan(?![a-z])|task_?list", re.IGNORECASE)
 _LIST = re.compile(r"^\s*(?:\d+[.)]|[-*]) .*\n+\s*(?:\d+[.)]|[-*]) ", re.MULTILINE)
 _CHECKBOX = re.compile(r"[-*] \[[ x]\] ")
@@ -33,50 +38,71 @@ class Outline:
     @cached_property
     def observations(self) -> frozenset[int]:
         """User messages that are a tool's output, from an agent that makes its calls in text."""
-        shape = self._conversation.shape
-        lately = range(max(0, len(shape) - _LATELY), len(shape))
-        if sum(map(self._is_observation, lately)) < _ROUNDS:
-            return frozenset()
-        return frozenset(filter(self._is_observation, range(len(shape))))
-
-    def _is_observation(self, index: int) -> bool:
-        messages = self._conversation.messages
-        if self._conversation.shape[index - 1 : index + 1] != "au":
-            return False
-        return bool(_OUTPUT.match(messages[index].content) and _ACTION.search(messages[index - 1].content))
+        shape, messages = self._conversation.shape, self._conversation.messages
+        marked = np.flatnonzero(self._features.cues & Cue.OUTPUT).tolist()
+        outputs = [index for index in marked if shape[index - 1 : index + 1] == "au"]
+        answered = (i for i in outputs if i >= len(shape) - _LATELY and _ACTION.search(messages[i - 1].content))
+        return frozenset(outputs if len(list(islice(answered, _ROUNDS))) == _ROUNDS else ())
 
     @cached_property
     def is_agent(self) -> bool:
-        return bool(self.observations) or self._conversation.shape[-4 * _LATELY :].count("ct") >= _ROUNDS
+        return bool(self.observations) or self._conversation.shape[-_LATELY:].count("ct") >= _ROUNDS
 
     @cached_property
     def spoken(self) -> list[int]:
         """The user's own messages."""
-        return [index for index in self._conversation.indexes("u") if index not in self.observations]
+        spoken: list[int] = np.flatnonzero(self._spoken).tolist()
+        return spoken
+
+    @cached_property
+    def _spoken(self) -> NDArray[np.bool_]:
+        spoken: NDArray[np.bool_] = self._features.cues & Cue.USER > 0
+        spoken[list(self.observations)] = False
+        return spoken
 
     @cached_property
     def task(self) -> int:
         """The newest of them, or -1."""
         return self.spoken[-1] if self.observations and self.spoken else self._conversation.question
 
-    def cued(self, cue: int) -> list[int]:
-        """The user's own messages with this cue, before the task."""
-        found = self._features.cues[: max(self.task, 0)]
-        indexes = np.flatnonzero((found & cue > 0) & (found & Cue.USER > 0)).tolist()
-        return [index for index in indexes if index not in self.observations]
+    @cached_property
+    def own(self) -> NDArray[np.bool_]:
+        """For each message before the task, whether it is the user's own."""
+        return self._spoken[: max(self.task, 0)]
 
     @cached_property
-    def examples(self) -> range:
-        """Opening exchanges that show the model what to do: the replies are terse, and neither chat nor ask."""
-        conversation, start = self._conversation, self._conversation.head
-        stop, found = start, self._features.cues
-        while conversation.shape[stop : stop + 3] == "uau" and stop < start + 2 * _MOST_EXAMPLES:
-            chatty = int(found[stop + 1]) & ~int(found[stop]) & (Cue.QUESTION | Cue.PERSONAL | Cue.THANKS)
-            terse = conversation.tokens[stop + 1] <= 1.5 * conversation.tokens[stop] + 20 and not chatty
-            if not (terse or conversation.messages[stop].name.startswith("example")):
-                break
-            stop += 2
-        return range(start, stop if stop >= start + 4 else start)
+    def examples(self) -> list[range]:
+        """Opening turns that show the model what to do. One alone may be chance, unless its form gives it away."""
+        opening = pairwise(self._conversation.starts[: _MOST_EXAMPLES + 1])
+        turns = list(takewhile(self._is_example, starmap(range, opening)))
+        return turns if len(turns) > 1 or any(map(self._is_formal, turns)) else []
+
+    def _is_example(self, turn: range) -> bool:
+        conversation, found, prompt, reply = self._conversation, self._features.cues, turn[0], turn[-1]
+        if self._is_formal(turn):
+            return True
+        if conversation.shape[prompt : turn.stop] != "ua" or prompt in self.observations:
+            return False
+        if self._announced and prompt < conversation.head + 2 * _ANNOUNCED_EXAMPLES:
+            return True
+        chatty = int(found[reply]) & ~int(found[prompt]) & (Cue.QUESTION | Cue.PERSONAL | Cue.THANKS)
+        return conversation.tokens[reply] <= 1.3 * conversation.tokens[prompt] + 10 and not chatty
+
+    def _is_formal(self, turn: range) -> bool:
+        messages, start = self._conversation.messages, self._conversation.head
+        prompt, reply = messages[turn[0]], messages[turn[-1]]
+        if prompt.name.startswith("example"):
+            return True
+        if len(turn) != 2 or reply.letter != "a" or self.observations:
+            return False
+        label, first = _LABEL.match(prompt.content), messages[start + 2 * (turn[0] == start)]
+        return bool(_DATA.match(reply.content) or (label and first.content.startswith(label[0])))
+
+    @cached_property
+    def _announced(self) -> bool:
+        """A brief system prompt, or the first message, speaks of examples."""
+        opening = [message.content for message in self._conversation.messages[: self._conversation.head + 1]]
+        return any(len(text) <= _ANNOUNCING and _ANNOUNCED.search(text.lower()) for text in opening)
 
     @cached_property
     def plan(self) -> int | None:
@@ -91,15 +117,28 @@ class Outline:
         return None
 
     def repeated(self) -> list[int]:
-        """Earlier results of the newest calls, where the new result is so short that it may only point to one."""
-        conversation, newest = self._conversation, self._conversation.shape.rfind("c")
-        if newest < 0 or conversation.shape[-1] != "t":
+        """Earlier results of repeated calls, where the new result may only point to one."""
+        conversation = self._conversation
+        if "t" not in conversation.shape[-2:]:
             return []
-        calls, size = set(conversation.messages[newest].calls), conversation.tokens
-        shortest = min(size[newest + 1 :], default=0)
-        for index in reversed(conversation.indexes("c")[:-1] if shortest <= _POINTER else ()):
-            if not calls.isdisjoint(conversation.messages[index].calls):
+        rounds = conversation.indexes("c")
+        repeats = filter(self._may_point, rounds[-AGENT_ROUNDS:])
+        return [result for index in repeats for result in self._original(index, rounds)]
+
+    def _may_point(self, call: int) -> bool:
+        """A brief result that says so. The newest is given the benefit of the doubt if it is a single line."""
+        conversation, results = self._conversation, self._conversation.block(call)[1:]
+        brief = [conversation.messages[i].content.strip() for i in results if conversation.tokens[i] <= _POINTER]
+        newest = results.stop == len(conversation)
+        return any(_POINTING.search(text) or (newest and "\n" not in text) for text in brief)
+
+    def _original(self, repeat: int, rounds: list[int]) -> range:
+        conversation = self._conversation
+        calls = set(conversation.messages[repeat].calls)
+        shortest = min((conversation.tokens[index] for index in conversation.block(repeat)[1:]), default=0)
+        for index in reversed(rounds):
+            if index < repeat and not calls.isdisjoint(conversation.messages[index].calls):
                 results = conversation.block(index)[1:]
                 if conversation.size(results) > 3 * shortest:
-                    return list(results)
-        return []
+                    return results
+        return range(0)

@@ -7,19 +7,28 @@ from functools import cached_property, reduce
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.conversation import Conversation, Digest, Excerpt, Message, digest
+from gateway.conversation import Conversation, Digest, Excerpt, Message, Span, digest
 from gateway.store.memory import Memo
 from gateway.text import tokens
-from gateway.text.analysis import TERM_SHIFT, Analyser, Analysis, headers, vectors
+from gateway.text.analysis import Analyser
+from gateway.text.cues import Cue, question_cues
 from gateway.text.entities import entity_list
 from gateway.text.index import CONTENT_WEIGHT, Index
 from gateway.text.interfaces import Components
 from gateway.text.passages import best_passages, spell
-from gateway.text.question import own_words
+from gateway.text.postings import TERM_SHIFT, Analysis, headers, vectors
+from gateway.text.question import instructions_in, last_question, own_words
 from gateway.text.relevance import Relevance, Scores, by_encoder, relevance
 
 _TEMPLATE_WITNESSES = 2
-_EARLIER_QUESTIONS = 3
+# How far back a chain of follow-ups is traced.
+_EARLIER_QUESTIONS = 8
+# The most terms in a question that leans on the one before: by its brevity alone, or with a word such as "that".
+_TERSE, _FOLLOWING = 5, 18
+# "Yes" and "do it" have at most this many terms, and mean whatever was offered.
+_ASSENT = 3
+_MOST_INSTRUCTIONS = 8
+_INSTRUCTIONS: Memo[bytes, tuple[tuple[Span, ...], int]] = Memo(2**20, lambda cut: 100 * len(cut[0]))
 _DIGESTS: Memo[tuple[object, ...], tuple[str, str, int]] = Memo(2**22, lambda tiers: 4 * tiers[2])
 
 
@@ -30,8 +39,13 @@ class Question:
     analysis: Analysis
     cues: int
     terms: int
-    leans_back: bool
-    """It has too few words to say what it is about."""
+    content: int
+    """How many of its terms carry content."""
+
+    @property
+    def leans_back(self) -> bool:
+        """It does not say by itself what it is about."""
+        return self.content <= 1 or self.terms <= (_FOLLOWING if self.cues & Cue.FOLLOWING else _TERSE)
 
 
 class Features:
@@ -51,8 +65,16 @@ class Features:
         return self._analyses or self._analyser.analyse(self._conversation.messages)
 
     @cached_property
+    def _headers(self) -> NDArray[np.void]:
+        return headers(self.analyses)
+
+    @cached_property
     def cues(self) -> NDArray[np.uint32]:
-        return headers(self.analyses)["cues"]
+        return self._headers["cues"].copy()
+
+    @cached_property
+    def sizes(self) -> NDArray[np.uint32]:
+        return self._headers["size"].copy()
 
     @cached_property
     def index(self) -> Index:
@@ -60,34 +82,48 @@ class Features:
         conversation, texts = self._conversation, list(self.analyses)
         for place in (*range(conversation.head), conversation.question):
             texts[place] = self._analyser.blank
-        return Index(self._analyser.lexicon, texts)
+        return self._analyser.index(texts)
 
     @cached_property
     def questions(self) -> list[Question]:
-        """The newest, and as many before it as it leans on."""
+        """The newest, and if it is a follow-up, the one before it and the one that began their chain."""
         index = self._conversation.question
-        found: list[Question] = []
-        while index >= 0 and len(found) <= _EARLIER_QUESTIONS and (not found or found[-1].leans_back):
-            found.append(self._question(index))
+        chain: list[Question] = []
+        while index >= 0 and len(chain) <= _EARLIER_QUESTIONS and (not chain or chain[-1].leans_back):
+            chain.append(self._question(index))
             index = self._conversation.shape.rfind("u", 0, index)
-        return found or [self._question(len(self._conversation) - 1)]
+        newest, *earlier = chain or [self._question(len(self._conversation) - 1)]
+        telling = [question for question in earlier[:-1] if question.content > 1]
+        return [newest, *self._offer(newest), *(telling or earlier[:-1])[:2], *earlier[-1:]]
+
+    def _offer(self, newest: Question) -> list[Question]:
+        reply = self._conversation.shape.rfind("a")
+        words = last_question(self._conversation.messages[reply].content) if reply >= 0 else ""
+        return [self._described(words)] if words and newest.terms <= _ASSENT else []
 
     def _question(self, index: int) -> Question:
         messages, place = self._conversation.messages, index
         earlier: list[str] = []
         while len(earlier) < _TEMPLATE_WITNESSES and (place := self._conversation.shape.rfind("u", 0, place)) >= 0:
             earlier.append(messages[place].content)
-        words = own_words(messages[index].content, earlier if len(earlier) == _TEMPLATE_WITNESSES else ())
+        witnesses = earlier if len(earlier) == _TEMPLATE_WITNESSES else ()
+        return self._described(own_words(messages[index].content, witnesses))
+
+    def _described(self, words: str) -> Question:
         analysis = self._analyser.describe([words])[0]
         weights = self._analyser.lexicon.weights[np.frombuffer(analysis.postings, np.uint32)[1:] >> TERM_SHIFT]
-        leans_back = len(weights) <= 5 or np.count_nonzero(weights >= CONTENT_WEIGHT) <= 1
-        return Question(words, analysis, int(headers([analysis])["cues"][0]), len(weights), bool(leans_back))
+        content = int(np.count_nonzero(weights >= CONTENT_WEIGHT))
+        return Question(words, analysis, question_cues(words), len(weights), content)
 
     @cached_property
     def relevance(self) -> Relevance:
         """Of each message, to the question or to one that it leans on."""
-        newest, *earlier = map(self._relevance, self.questions)
-        return reduce(Relevance.joined, earlier, newest)
+        return reduce(Relevance.joined, self.relevances)
+
+    @cached_property
+    def relevances(self) -> list[Relevance]:
+        """To each of `questions`."""
+        return list(map(self._relevance, self.questions))
 
     def _relevance(self, question: Question) -> Relevance:
         if self._lexical and not self._components.encoder:
@@ -118,9 +154,13 @@ class Features:
         spans = best_passages(self._analyser, message.content, [q.analysis for q in self.questions], limit - rest)
         return Excerpt(index, spans, rest + tokens.count(spell(message.content, spans)))
 
-    def excerpt_of(self, index: int, spans: Sequence[tuple[int, int]]) -> Excerpt:
-        text = spell(self._conversation.messages[index].content, spans)
-        return Excerpt(index, tuple(spans), tokens.PER_MESSAGE + tokens.count(text))
+    def instructions(self, index: int) -> Excerpt:
+        """A long message cut to its lasting instructions. It has no spans if there are none."""
+        message = self._conversation.messages[index]
+        if not (cut := _INSTRUCTIONS.get(message.key)):
+            spans = tuple(instructions_in(message.content)[-_MOST_INSTRUCTIONS:])
+            _INSTRUCTIONS.put(message.key, cut := (spans, tokens.count(spell(message.content, spans))))
+        return Excerpt(index, cut[0], tokens.PER_MESSAGE + cut[1])
 
     def digest(
         self,

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from gateway.conversation import Span
-from gateway.text.analysis import Analyser, Analysis
+from gateway.text.analysis import Analyser
 from gateway.text.index import Index
+from gateway.text.postings import Analysis
 from gateway.text.relevance import relevance
 from gateway.text.tokens import count
 
@@ -47,7 +48,15 @@ def best_passages(analyser: Analyser, text: str, questions: Sequence[Analysis], 
         if (size := passages[place].size + _GAP_TOKENS) <= room:
             room -= size
             chosen.append(place)
-    merged: list[Span] = []
-    for start, stop in map(spans.__getitem__, sorted(chosen)):
-        merged.append((merged.pop()[0] if merged and merged[-1][1] == start else start, stop))
-    return tuple(merged)
+    return merged([spans[place] for place in chosen])
+
+
+def merged(spans: Sequence[Span]) -> tuple[Span, ...]:
+    """In order, with those that touch made one."""
+    joined: list[Span] = []
+    for start, stop in sorted(spans):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(stop, joined[-1][1])
+        else:
+            joined.append((start, stop))
+    return tuple(joined)

@@ -1,0 +1,112 @@
+"""What the user said that outlasts its turn: standing instructions, and corrections to what is recalled."""
+
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gateway.pruning.job import Job
+from gateway.pruning.outline import Outline
+from gateway.pruning.want import Want
+from gateway.text.cues import Cue
+from gateway.text.relevance import SHORT_STATEMENT
+
+_STANDING_TOKENS = 1000
+# A longer message gives only the sentences that instruct. The opening one often sets the terms for all that follows.
+_WHOLE_INSTRUCTION, _WHOLE_OPENING = 150, 300
+# No list of phrases knows every instruction in every language, but most are this brief, and so cheap to keep.
+_REMARK, _REMARKS_TOKENS = 24, 200
+# Cosines of two messages that are on one subject: without and with a rare word in common.
+_SAME_SUBJECT, _RELATED = 0.7, 0.3
+# A brief statement has few words to be alike by.
+_RELATED_IF_BRIEF = 0.15
+# The most instructions that are checked for having been changed.
+_CHANGEABLE = 50
+# How many of the later statements that are nearest to a fact are checked for changing it.
+_NEAREST = 6
+# A correction may be corrected in turn, in words that the fact never had.
+_CHAIN = 3
+# A code or an amount. A year is shared by too much.
+_FIGURE = re.compile(r"(?<!\d)(?!(?:19|20)\d\d\b)\d{3,}")
+
+
+class Standing:
+    def __init__(self, job: Job, outline: Outline) -> None:
+        self._conversation, self._features, self._outline = job.conversation, job.features, outline
+        self._cues = job.features.cues[: len(outline.own)]
+        self._sizes = job.features.sizes[: len(outline.own)]
+        self._statements = outline.own & (self._cues & Cue.QUESTION == 0)
+
+    def instructions(self) -> list[Want]:
+        """Instructions and constraints with their changes: the sure, short and new ones first."""
+        sure, likely = self._distinct(self._cued(Cue.STANDING)), self._distinct(self._cued(Cue.MANNER))
+        short = [index for index in (*sure, *likely) if self._sizes[index] <= SHORT_STATEMENT]
+        changes = [index for index, _ in self._changes(short[:_CHANGEABLE])]
+        wants, room = [], _STANDING_TOKENS
+        for index in dict.fromkeys([*short, *changes, *sure, *likely]):
+            cut = self._features.instructions(index) if self._sizes[index] > _WHOLE_INSTRUCTION else None
+            if (size := cut.tokens if cut else self._conversation.tokens[index]) <= room and (not cut or cut.spans):
+                room -= size
+                wants.append(Want(index, "standing instruction", cut))
+        return wants
+
+    def remarks(self) -> list[Want]:
+        """What may be an instruction without saying so: brief statements, and the opening message."""
+        brief = self._distinct(self._statements & (self._sizes <= _REMARK) & (self._cues & Cue.THANKS == 0))
+        sizes = self._conversation.tokens
+        # An instruction is acknowledged and a task is carried out, so those with short replies count first.
+        brief.sort(key=lambda index: sizes[index] + sizes[index + 1] / 4)
+        fitting = np.cumsum(self._sizes[brief]).searchsorted(_REMARKS_TOKENS, "right")
+        opening = [index for index in self._outline.spoken[:1] if index < len(self._sizes)]
+        opening = [index for index in opening if sizes[index] <= _WHOLE_OPENING]
+        return [Want(index, "standing instruction") for index in (*brief[:1], *opening, *brief[1:fitting])]
+
+    def corrections(self, facts: list[int], best: list[int]) -> list[tuple[int, int]]:
+        """Messages that put one of `facts` right, each with that fact. The `best` are followed further."""
+        pairs, seen = self._changes(facts), set(best)
+        for _ in range(_CHAIN):
+            found = self._updates(best)
+            pairs += found
+            best = sorted({index for index, fact in pairs if fact in seen} - seen)[-_NEAREST:]
+            seen.update(best)
+        return pairs
+
+    def _cued(self, cue: int) -> NDArray[np.bool_]:
+        cued: NDArray[np.bool_] = self._outline.own & (self._cues & cue > 0)
+        return cued
+
+    def _distinct(self, among: NDArray[np.bool_]) -> list[int]:
+        """Newest first, and of equal messages only the newest."""
+        keys = self._conversation.keys
+        return sorted({keys[index]: index for index in np.flatnonzero(among).tolist()}.values(), reverse=True)
+
+    def _changes(self, facts: list[int]) -> list[tuple[int, int]]:
+        """Those that say they correct something: in a fact's next turn, or on its subject."""
+        first = min(facts, default=len(self._cues)) + 1
+        if not (later := (first + np.flatnonzero(self._cued(Cue.CORRECTION)[first:])).tolist()):
+            return []
+        index, distance = self._features.index, np.array(later) - np.array(facts)[:, None]
+        cosines = index.vectors[facts] @ index.vectors[later].T
+        subject = (cosines >= _SAME_SUBJECT) | (index.sharing_rare_terms(facts, later) & (cosines >= _RELATED))
+        pairs = np.argwhere((subject | (distance <= 2)) & (distance > 0)).tolist()
+        return [(later[column], facts[row]) for row, column in pairs]
+
+    def _updates(self, facts: list[int]) -> list[tuple[int, int]]:
+        """Brief later statements that name what a fact names. People seldom say that they are correcting themselves."""
+        later = np.flatnonzero(self._statements & (self._sizes <= SHORT_STATEMENT))
+        if not (facts and len(later)):
+            return []
+        index, messages = self._features.index, self._conversation.messages
+        cosines = (index.vectors[facts] @ index.vectors[later].T) * (later > np.array(facts)[:, None])
+        nearest = np.argsort(-cosines.max(axis=0))[: _NEAREST * len(facts)]
+        near, related = later[nearest].tolist(), cosines[:, nearest] >= _RELATED_IF_BRIEF
+        shared = index.sharing_rare_terms(facts, near)
+        return [
+            (near[column], facts[row])
+            for row, column in np.argwhere(related).tolist()
+            if shared[row, column] or _repeats_a_figure(messages[near[column]].content, messages[facts[row]].content)
+        ]
+
+
+def _repeats_a_figure(statement: str, fact: str) -> bool:
+    return any(figure in fact for figure in _FIGURE.findall(statement))
