@@ -21,7 +21,7 @@ _AMPLE = 8000
 _INSTRUCTION_TOKENS = 6000
 _EXAMPLE_TOKENS = 6000
 # A chat's instructions, and its remarks that may be instructions, get at most one such part of the room.
-_STANDING_PART, _REMARKS_PART = 8, 25
+_STANDING_PART, _REMARKS_PART = 8, 40
 # A chat's digest ends on a multiple of this many messages, so that one serves many turns.
 _STRIDE = 16
 # How many of a chat's older messages give their entities, and how many are summarised.

@@ -26,8 +26,12 @@ _CHANGEABLE = 50
 _NEAREST = 6
 # A correction may be corrected in turn, in words that the fact never had.
 _CHAIN = 3
-# A code or an amount. A year is shared by too much.
-_FIGURE = re.compile(r"(?<!\d)(?!(?:19|20)\d\d\b)\d{3,}")
+# A name inside a sentence, or a code or an amount. A year is shared by too much.
+_NAME = re.compile(r"(?<=[\w,] )[A-ZÀ-ÞА-Я]\w{2,}|(?<!\d)(?!(?:19|20)\d\d\b)\d{3,}")
+# A name that more statements than this have says little.
+_RARE_NAME = 3
+# The most tokens in an update that does not call itself one. A longer one names its subject, and is found by that.
+_UPDATE = 32
 
 
 class Standing:
@@ -64,9 +68,12 @@ class Standing:
     def corrections(self, facts: list[int], best: list[int]) -> list[tuple[int, int]]:
         """Messages that put one of `facts` right, each with that fact. The `best` are followed further."""
         pairs, seen = self._changes(facts), set(best)
+        # People seldom say that they are correcting themselves, but they are brief about it.
+        brief = np.flatnonzero(self._statements & (self._sizes <= _UPDATE))
         for _ in range(_CHAIN):
-            found = self._updates(best)
-            pairs += found
+            if not (best and len(brief)):
+                break
+            pairs += self._updates(best, brief) + self._namesakes(best, brief.tolist())
             best = sorted({index for index, fact in pairs if fact in seen} - seen)[-_NEAREST:]
             seen.update(best)
         return pairs
@@ -91,22 +98,21 @@ class Standing:
         pairs = np.argwhere((subject | (distance <= 2)) & (distance > 0)).tolist()
         return [(later[column], facts[row]) for row, column in pairs]
 
-    def _updates(self, facts: list[int]) -> list[tuple[int, int]]:
-        """Brief later statements that name what a fact names. People seldom say that they are correcting themselves."""
-        later = np.flatnonzero(self._statements & (self._sizes <= SHORT_STATEMENT))
-        if not (facts and len(later)):
-            return []
-        index, messages = self._features.index, self._conversation.messages
+    def _updates(self, facts: list[int], later: NDArray[np.intp]) -> list[tuple[int, int]]:
+        """Those of `later` that are on a fact's subject and have a rare word of it."""
+        index = self._features.index
         cosines = (index.vectors[facts] @ index.vectors[later].T) * (later > np.array(facts)[:, None])
         nearest = np.argsort(-cosines.max(axis=0))[: _NEAREST * len(facts)]
-        near, related = later[nearest].tolist(), cosines[:, nearest] >= _RELATED_IF_BRIEF
-        shared = index.sharing_rare_terms(facts, near)
-        return [
-            (near[column], facts[row])
-            for row, column in np.argwhere(related).tolist()
-            if shared[row, column] or _repeats_a_figure(messages[near[column]].content, messages[facts[row]].content)
-        ]
+        near = later[nearest].tolist()
+        related = (cosines[:, nearest] >= _RELATED_IF_BRIEF) & index.sharing_rare_terms(facts, near)
+        return [(near[column], facts[row]) for row, column in np.argwhere(related).tolist()]
 
-
-def _repeats_a_figure(statement: str, fact: str) -> bool:
-    return any(figure in fact for figure in _FIGURE.findall(statement))
+    def _namesakes(self, facts: list[int], later: list[int]) -> list[tuple[int, int]]:
+        """Those of `later` that repeat a name or a figure of a fact, which the index holds only in pieces."""
+        messages, pairs = self._conversation.messages, []
+        for fact in facts:
+            names = _NAME.findall(messages[fact].content) if self._sizes[fact] <= SHORT_STATEMENT else []
+            for name in names:
+                holders = [index for index in later if index > fact and name in messages[index].content]
+                pairs += [(index, fact) for index in holders if len(holders) <= _RARE_NAME]
+        return pairs

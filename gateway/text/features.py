@@ -17,7 +17,7 @@ from gateway.text.index import CONTENT_WEIGHT, Index
 from gateway.text.interfaces import Components
 from gateway.text.passages import best_passages, spell
 from gateway.text.postings import TERM_SHIFT, Analysis, headers, vectors
-from gateway.text.question import instructions_in, last_question, own_words
+from gateway.text.question import instructions_in, last_question, only_thanks, own_words
 from gateway.text.relevance import Relevance, Scores, by_encoder, relevance
 
 _TEMPLATE_WITNESSES = 2
@@ -93,6 +93,7 @@ class Features:
             chain.append(self._question(index))
             index = self._conversation.shape.rfind("u", 0, index)
         newest, *earlier = chain or [self._question(len(self._conversation) - 1)]
+        earlier = [question for question in earlier if not only_thanks(question.words, question.cues)]
         telling = [question for question in earlier[:-1] if question.content > 1]
         return [newest, *self._offer(newest), *(telling or earlier[:-1])[:2], *earlier[-1:]]
 

@@ -1,0 +1,192 @@
+import random
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+
+from gateway.model import PromptCache
+from gateway.pruner import Pruner
+from gateway.store.memory import NoStore
+from tests.auto.driving import CACHED, UNCACHED, Client, burying, exchange, prose, wrapping
+from tests.conversations import FACT, QUESTION, SYSTEM, agent_run, assistant, history, user
+
+HALF = replace(CACHED, cache=PromptCache(read=0.5))
+WORST = 1.05
+
+
+def lookups(turns):
+    """Nothing but questions, each on another of many subjects."""
+    rng, messages = random.Random(0), [SYSTEM]
+    subjects = ["rear brake", "tank heater", "tax return", "oak shelf", "ferry tickets", "slow query", "pear tree"]
+    for reply in history(turns)[1::2]:
+        messages += [user(f"What did you say about the {rng.choice(subjects)} on day {rng.randrange(99)}?"), reply]
+    return messages
+
+
+def long_answers(turns):
+    questions = [message["content"] for message in history(turns)[::2]]
+    return [SYSTEM, *(m for seed, text in enumerate(questions) for m in exchange(text, prose(10, seed)))]
+
+
+RUNS = {"chat": burying(turns=220), "lookups": lookups(200), "long": long_answers(60), "agent": agent_run(90)}
+
+
+def is_cut(forwarded):
+    return forwarded.plan.reason.startswith("cut")
+
+
+def after_a_cut(client):
+    messages = [*burying(FACT), user("Thanks!")]
+    return messages, client.send(messages)
+
+
+def go_on(messages, text="Thank you."):
+    return [*messages, assistant("You are welcome."), user(text)]
+
+
+@pytest.mark.parametrize("run", ["chat", "long", "agent"])
+def test_each_request_extends_the_one_before_between_cuts_that_are_few(new_client, run):
+    client = new_client(CACHED)
+    forwarded, shares = zip(*((turn, client.share) for turn in client.replay(RUNS[run])), strict=True)
+    assert all(now.extends(before) for before, now in pairwise(forwarded) if not is_cut(now))
+    assert 0 < sum(map(is_cut, forwarded)) < len(forwarded) / 6
+    assert max(shares) <= WORST
+    assert shares[-1] < 0.9
+
+
+@pytest.mark.parametrize(("run", "model"), [("lookups", CACHED), ("lookups", HALF), ("long", HALF), ("agent", HALF)])
+def test_wherever_a_conversation_ends_it_has_cost_little_more_than_without_winnow(new_client, run, model):
+    client = new_client(model)
+    assert max(client.share for _ in client.replay(RUNS[run])) <= WORST
+
+
+def test_a_question_just_after_the_first_cut_stays_within_the_bound(new_client):
+    client, messages = new_client(CACHED), RUNS["long"]
+    stop = next(2 * turn + 3 for turn, forwarded in enumerate(client.replay(messages)) if is_cut(forwarded))
+    client.send([*messages[:stop], user("List all that you said about the rear brake and the tank heater earlier.")])
+    assert client.share <= WORST
+
+
+def test_a_client_that_wraps_only_its_newest_message_still_hits_the_cache(new_client):
+    client = new_client(CACHED)
+    forwarded = list(client.replay(long_answers(50), wrap=wrapping("tags")))
+    assert any(map(is_cut, forwarded))
+    assert all(turn.usage.cached for turn in forwarded[20:] if not is_cut(turn))
+    assert client.share < 1
+
+
+def test_with_no_cache_every_request_is_cut_afresh(new_client):
+    assert all(map(is_cut, new_client(UNCACHED).replay(burying(), 380)))
+
+
+@pytest.mark.parametrize(
+    ("fields", "pause", "expired"),
+    [({}, 299, False), ({}, 301, True), ({"prompt_cache_retention": "24h"}, 4000, False)],
+)
+def test_a_held_prefix_is_cut_once_the_cache_has_expired(new_client, fields, pause, expired):
+    client = new_client(CACHED)
+    client.provider.ttl = 86_400 if fields else 300
+    messages = [*burying(FACT), user("What did you say about the rear brake?")]
+    first = client.send(messages, **fields)
+    client.time += pause
+    second = client.send(go_on(messages), **fields)
+    assert (second.plan.reason == "cut: cache expired") == (not second.usage.cached) == expired
+    assert second.usage.prompt < first.usage.prompt if expired else second.extends(first)
+
+
+def test_a_requests_own_shorter_ttl_comes_before_the_routes(new_client):
+    client = new_client(replace(CACHED, cache=replace(CACHED.cache, ttl=3600)))
+    mark = {"cache_control": {"type": "ephemeral", "ttl": "5m"}}
+    messages = [*burying(), user("Thanks!")]
+    client.send(messages, **mark)
+    client.time += 600
+    assert client.send(go_on(messages), **mark).plan.reason == "cut: cache expired"
+
+
+def test_a_cache_that_keeps_missing_is_given_up_and_used_again_once_it_works(new_client):
+    client, messages = new_client(CACHED), lookups(200)
+    turns, broken = client.replay(messages, 280), []
+    for _ in range(16):
+        client.provider.forget()
+        broken.append(next(turns))
+    mended = list(turns)
+    assert sum(turn.plan.reason == "cut: cache keeps missing" for turn in broken) >= 10
+    assert "cut: cache keeps missing" not in {turn.plan.reason for turn in mended[12:]}
+
+
+def test_a_changed_system_prompt_is_known_to_miss(new_client):
+    client = new_client(CACHED)
+    messages, _ = after_a_cut(client)
+    changed = [{"role": "system", "content": "It is noon."}, *go_on(messages, QUESTION)[1:]]
+    forwarded = client.send(changed)
+    assert forwarded.plan.reason == "cut: system prompt or tools changed"
+    assert forwarded.messages[0] == changed[0]
+    assert FACT in forwarded
+
+
+def test_a_lost_plan_costs_only_a_cache_miss(new_client, lexicon_folder):
+    client = new_client(CACHED)
+    messages, _ = after_a_cut(client)
+    client.pruner = Pruner(NoStore(), lexicon_folder)
+    forwarded = client.send(go_on(messages, QUESTION))
+    assert forwarded.plan.reason == "cut: no earlier plan"
+    assert FACT in forwarded
+
+
+@pytest.mark.parametrize("change", ["edited", "deleted"])
+def test_a_message_that_was_changed_is_never_sent_as_it_was(new_client, change):
+    client, messages = new_client(CACHED), [*burying(FACT), user(QUESTION)]
+    assert FACT in client.send(messages)
+    place, edited = messages.index(user(FACT)), FACT.replace("Marguerite Okonkwo", "Piet Smit")
+    messages[place : place + 2] = exchange(edited, "Okay.") if change == "edited" else []
+    forwarded = client.send(go_on(messages, QUESTION))
+    assert "Okonkwo" not in forwarded
+    assert (edited in forwarded) == (change == "edited")
+
+
+def test_a_retry_is_the_same_request_and_an_edited_question_is_a_branch(new_client):
+    client = new_client(CACHED)
+    messages, first = after_a_cut(client)
+    asked = client.send(go_on(messages, QUESTION))
+    assert client.send(go_on(messages, QUESTION)).messages == asked.messages
+    branch = client.send(go_on(messages))
+    assert branch.extends(first)
+    assert FACT in asked
+    assert branch.messages[-1] == user("Thank you.")
+
+
+def test_another_clients_plan_is_not_used(new_client):
+    messages, _ = after_a_cut(new_client(CACHED))
+    assert new_client(CACHED, "other").send(go_on(messages)).plan.reason == "cut: no earlier plan"
+
+
+def test_a_client_that_trims_its_history_gets_nothing_back_that_it_trimmed(new_client):
+    client, messages = new_client(CACHED), [*burying(FACT, turns=300), user(QUESTION)]
+    assert FACT in client.send(messages)
+    trimmed = [SYSTEM, *go_on(messages, QUESTION)[messages.index(user(FACT)) + 2 :]]
+    assert "Okonkwo" not in client.send(trimmed)
+
+
+def test_a_smaller_budget_overrides_a_held_plan(new_client):
+    client, messages = new_client(CACHED), [*burying(), user("What did you say about the rear brake?")]
+    assert client.send(messages).usage.prompt > 1000
+    client.budget = 1000
+    assert client.send(go_on(messages)).usage.prompt <= 1000
+
+
+@pytest.mark.parametrize(
+    ("run", "model", "pause"), [("long", UNCACHED, 0), ("long", CACHED, 400), ("long", HALF, 0), ("agent", CACHED, 0)]
+)
+def test_both_costs_agree_with_the_providers_meters(new_client, run, model, pause):
+    client, bills = new_client(model), []
+    for turn, forwarded in enumerate(client.replay(RUNS[run])):
+        bills.append(forwarded.bill)
+        client.time += pause * (turn % 5 == 0)
+    assert sum(bill.cost for bill in bills) * 1e6 == pytest.approx(client.provider.bill)
+    assert sum(bill.cost_without for bill in bills) * 1e6 == pytest.approx(client.direct.bill, rel=0.03)
+
+
+def test_a_loss_shows_as_a_loss(shared_pruner):
+    client = Client(shared_pruner, CACHED, scope=b"loss")
+    bill = next(forwarded.bill for forwarded in client.replay(RUNS["agent"]) if is_cut(forwarded))
+    assert bill.cost > bill.cost_without
