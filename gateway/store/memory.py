@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from gateway.store.base import Store
 
@@ -14,6 +14,14 @@ V = TypeVar("V")
 _ENTRY = 300
 
 
+class Allowance:
+    """Bytes that several memos share, so that memory does not depend on how the traffic is divided among them."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.weight = capacity, 0
+        self.memos: list[Memo[Any, Any]] = []
+
+
 class Memo(Generic[K, V]):
     """Holds at most about twice `capacity` bytes, in two generations.
 
@@ -21,11 +29,11 @@ class Memo(Generic[K, V]):
     request looks up every message of its history. Threads may share it: a race costs at most a recomputation.
     """
 
-    def __init__(self, capacity: int, weigh: Callable[[V], int]) -> None:
-        self._capacity, self._weigh = capacity, weigh
+    def __init__(self, capacity: int | Allowance, weigh: Callable[[V], int]) -> None:
+        self._allowance, self._weigh = Allowance(capacity) if isinstance(capacity, int) else capacity, weigh
         self._young: dict[K, V] = {}
         self._old: dict[K, V] = {}
-        self._weight = 0
+        self._allowance.memos.append(self)
 
     def get(self, key: K) -> V | None:
         value = self._young.get(key)
@@ -34,10 +42,13 @@ class Memo(Generic[K, V]):
         return value
 
     def put(self, key: K, value: V) -> None:
-        if self._weight > self._capacity:
-            self._old, self._young, self._weight = self._young, {}, 0
+        allowance = self._allowance
+        if allowance.weight > allowance.capacity:
+            allowance.weight = 0
+            for memo in allowance.memos:
+                memo._old, memo._young = memo._young, {}
         self._young[key] = value
-        self._weight += self._weigh(value) + _ENTRY
+        allowance.weight += self._weigh(value) + _ENTRY
 
     def gaps(self, keys: Sequence[K]) -> list[int]:
         """The positions of the unknown keys."""

@@ -13,7 +13,7 @@ from gateway.store.memory import Memo
 from gateway.wire import thinking
 from gateway.wire.base import Json, Mark, Piece, Progress, Request, Wire
 from gateway.wire.caching import ANTHROPIC, client_marks, marked, marks_of
-from gateway.wire.content import MEMO_BYTES, Draft, edited, parts
+from gateway.wire.content import REMEMBERED, Draft, edited, parts
 from gateway.wire.fields import (
     choice,
     event_data,
@@ -42,7 +42,7 @@ class Chat(Wire):
     path = "/chat/completions"
 
     def __init__(self) -> None:
-        self._known: Memo[bytes, Piece] = Memo(MEMO_BYTES, lambda message: 2 * len(message.source))
+        self._known: Memo[bytes, Piece] = Memo(REMEMBERED, lambda message: 2 * len(message.source))
 
     def parse(self, body: bytes) -> Request:
         fields, model = read_body(body)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from gateway import jsonio
 from gateway.conversation import Attachment, Call, Edit, Role
+from gateway.store.memory import Allowance
 from gateway.wire import attachments
 from gateway.wire.base import Json, Mark, Piece
 from gateway.wire.caching import FIELDS, marks_of
@@ -15,8 +16,8 @@ from gateway.wire.thinking import BLOCKS as THINKING
 
 P = TypeVar("P", bound=Piece)
 
-# Each API remembers about this much of the messages it has read, and reads none of those again.
-MEMO_BYTES = 24 * 2**20
+# The APIs together remember about this much of the messages they have read, and read none of those again.
+REMEMBERED = Allowance(24 * 2**20)
 
 _TEXTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _IMAGES = {"image_url", "input_image", "image", "computer_screenshot"}

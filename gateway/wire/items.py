@@ -10,7 +10,7 @@ from gateway.store.memory import Memo
 from gateway.wire import attachments
 from gateway.wire.base import Json, Mark, Piece
 from gateway.wire.caching import ANTHROPIC, marked, marks_of
-from gateway.wire.content import MEMO_BYTES, Draft, edited, parts, prose
+from gateway.wire.content import REMEMBERED, Draft, edited, parts, prose
 from gateway.wire.fields import choice, decoded, expect, optional, read_object
 from gateway.wire.openai import ROLES
 from gateway.wire.rendering import Change
@@ -40,10 +40,10 @@ class Round:
 
 class ItemReader:
     def __init__(self) -> None:
-        self._items: Memo[bytes, Item] = Memo(MEMO_BYTES, lambda item: 2 * len(item.source))
-        self._instructions: Memo[bytes, Item] = Memo(MEMO_BYTES // 8, lambda item: 2 * len(item.source))
+        self._items: Memo[bytes, Item] = Memo(REMEMBERED, lambda item: 2 * len(item.source))
+        self._instructions: Memo[bytes, Item] = Memo(REMEMBERED, lambda item: 2 * len(item.source))
         self._rounds: Memo[tuple[Item, ...], Round] = Memo(
-            MEMO_BYTES, lambda each: 4 * sum(len(message.source) for message in each.messages)
+            REMEMBERED, lambda each: 4 * sum(len(message.source) for message in each.messages)
         )
 
     def instructions(self, sources: Sequence[bytes]) -> list[Item]:

@@ -14,7 +14,7 @@ from gateway.store.memory import Memo
 from gateway.wire import thinking
 from gateway.wire.base import Json, Piece, Progress, Request, Wire
 from gateway.wire.caching import client_marks, marked, marks_of
-from gateway.wire.content import MEMO_BYTES, Draft, edited, parts, typed
+from gateway.wire.content import REMEMBERED, Draft, edited, parts, typed
 from gateway.wire.fields import (
     choice,
     counted,
@@ -63,8 +63,8 @@ class Messages(Wire):
     path = "/messages"
 
     def __init__(self) -> None:
-        self._known: Memo[bytes, list[Share]] = Memo(MEMO_BYTES, lambda shares: 2 * len(shares[0].source))
-        self._systems: Memo[bytes, Share] = Memo(MEMO_BYTES // 8, lambda system: 2 * len(system.source))
+        self._known: Memo[bytes, list[Share]] = Memo(REMEMBERED, lambda shares: 2 * len(shares[0].source))
+        self._systems: Memo[bytes, Share] = Memo(REMEMBERED, lambda system: 2 * len(system.source))
 
     def parse(self, body: bytes) -> Request:
         fields, model = read_body(body)
