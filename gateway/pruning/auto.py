@@ -67,15 +67,17 @@ def _weigh(job: Job, cache: PromptCache, held: Plan, cut: Cut, needs: Needs, new
     again = cut.recalled - sum(note.tokens for note in held.notes if note.host >= new)
     rent = cache.read * (held.tokens - estimate.tokens) - (cache.write - cache.read) * max(again, 0)
     ledger.rent = max(0, balance.rent + rent)
-    # The first question after a chat's first cut may need a large recall before anything has been saved.
-    reserve = 0 if balance.cut or needs.outline.is_agent else cache.write * job.policy.recall_tokens / 2
+    # Once a chat no longer goes whole, its next question may need a large recall before anything has been saved.
+    changed = held.changes(job.conversation)
+    reserve = 0 if changed or needs.outline.is_agent else cache.write * job.policy.recall_tokens
     # An agent recalls next to nothing, and has been paying to read its history since long before it could be cut.
     overdue = needs.outline.is_agent and not balance.cut
     if cutting - holding > ledger.rent and not overdue:
         return held, "held: a cut would not pay yet"
-    if estimate.tokens > WORTHWHILE * held.tokens and (cutting >= holding or not held.changes(job.conversation)):
+    if estimate.tokens > WORTHWHILE * held.tokens and (cutting >= holding or not changed):
         return held, "held: a cut would save little"
-    if cutting > holding and balance.spent + cutting + reserve > (1 + ADVANCE) * (balance.direct + ledger.direct):
+    risked = cutting + reserve
+    if risked > holding and balance.spent + risked > (1 + ADVANCE) * (balance.direct + ledger.direct):
         return held, "held: savings would not cover a cut"
     ledger.rent = 0
     return cut.plan(), "cut: it pays"

@@ -24,6 +24,8 @@ _SURVEYED = 8
 # So many messages are read for an identifier that the question names.
 _SEARCHED = 8
 _MOST_ATTACHMENTS = 3
+# For how many turns a paste is still being worked on.
+_AT_HAND = 6
 _NAME_WORD = re.compile(r"[^\W_]{4,}")
 
 
@@ -41,7 +43,7 @@ class Bulky:
     def texts(self, room: int) -> list[Want]:
         wants, most = [], self._job.policy.recall_tokens
         room = min(2 * most, room * 2 // 3)
-        for index in dict.fromkeys([*self._naming(), *self._pasted(), *self._answers()]):
+        for index in dict.fromkeys([*self._naming(), *self._pasted(), *self._answers(), *self._at_hand()]):
             size = self._job.conversation.tokens[index]
             if size > room and room < LONG_MESSAGE:
                 break
@@ -68,6 +70,17 @@ class Bulky:
             largest = _best(self._features.sizes[: self._stop], pastes, 1)
             return [*_best(self._fit, pastes, 1), *np.flatnonzero(pastes)[-1:].tolist(), *largest]
         return _best(self._fit, pastes & (self._fit >= (_FIT_GIVEN if self._asks else _FIT_RECALLED)), 2)
+
+    def _at_hand(self) -> list[int]:
+        """Work on a paste goes on for turns that do not name it: one that is new, or was named just before."""
+        pastes, messages = (
+            np.flatnonzero(self._outline.own & self._long(_PASTE)).tolist(),
+            self._job.conversation.messages,
+        )
+        lately = [index for index in self._outline.spoken[-_AT_HAND:-1] if index not in pastes] if pastes else []
+        names = [name for index in lately for name in identifiers(messages[index].content) if name[0].isalpha()]
+        named = [i for i in pastes[-_SEARCHED:] if any(name in messages[i].content for name in names)]
+        return [*named[-1:], *(index for index in pastes[-1:] if index >= self._stop - 2 * _AT_HAND)]
 
     def _answers(self) -> list[int]:
         long = self._long(LONG_MESSAGE)

@@ -2,7 +2,7 @@
 
 import re
 from functools import cached_property
-from itertools import islice, pairwise, starmap, takewhile
+from itertools import islice, takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from gateway.text.cues import Cue
 from gateway.text.features import Features
 
 _MOST_EXAMPLES = 12
+_OPENING_TURN = re.compile("u[^u]*(?=u)")
 # An agent is at work if two of this many newest messages hold a tool's output.
 _LATELY, _ROUNDS = 48, 2
 AGENT_ROUNDS = 3
@@ -73,8 +74,8 @@ class Outline:
     @cached_property
     def examples(self) -> list[range]:
         """Opening turns that show the model what to do. One alone may be chance, unless its form gives it away."""
-        opening = pairwise(self._conversation.starts[: _MOST_EXAMPLES + 1])
-        turns = list(takewhile(self._is_example, starmap(range, opening)))
+        opening = _OPENING_TURN.finditer(self._conversation.shape, self._conversation.head)
+        turns = list(takewhile(self._is_example, (range(*turn.span()) for turn in islice(opening, _MOST_EXAMPLES))))
         return turns if len(turns) > 1 or any(map(self._is_formal, turns)) else []
 
     def _is_example(self, turn: range) -> bool:

@@ -16,6 +16,8 @@ _STANDING_TOKENS = 1000
 _WHOLE_INSTRUCTION, _WHOLE_OPENING = 150, 300
 # No list of phrases knows every instruction in every language, but most are this brief, and so cheap to keep.
 _REMARK, _REMARKS_TOKENS = 24, 200
+# A user who writes at most this share of a conversation is talking to an assistant, not to an equal.
+_TO_AN_ASSISTANT = 0.4
 # Cosines of two messages that are on one subject: without and with a rare word in common.
 _SAME_SUBJECT, _RELATED = 0.7, 0.3
 # A brief statement has few words to be alike by.
@@ -55,15 +57,24 @@ class Standing:
         return wants
 
     def remarks(self) -> list[Want]:
-        """What may be an instruction without saying so: brief statements, and the opening message."""
-        brief = self._distinct(self._statements & (self._sizes <= _REMARK) & (self._cues & Cue.THANKS == 0))
+        """What may be an instruction without saying so: brief statements, rules, and the opening message."""
         sizes = self._conversation.tokens
+        brief = self._distinct(self._statements & (self._sizes <= _REMARK) & (self._cues & Cue.THANKS == 0))
         # An instruction is acknowledged and a task is carried out, so those with short replies count first.
         brief.sort(key=lambda index: sizes[index] + sizes[index + 1] / 4)
-        fitting = np.cumsum(self._sizes[brief]).searchsorted(_REMARKS_TOKENS, "right")
         opening = [index for index in self._outline.spoken[:1] if index < len(self._sizes)]
         opening = [index for index in opening if sizes[index] <= _WHOLE_OPENING]
-        return [Want(index, "standing instruction") for index in (*brief[:1], *opening, *brief[1:fitting])]
+        kept = (*brief[:1], *self._cheap(self._rules()), *opening, *self._cheap(brief)[1:])
+        return [Want(index, "standing instruction") for index in kept]
+
+    def _rules(self) -> list[int]:
+        if self._sizes[self._outline.own].sum() > _TO_AN_ASSISTANT * self._sizes.sum():
+            return []
+        rules = self._distinct(self._cued(Cue.RULE) & (self._sizes <= SHORT_STATEMENT))
+        return sorted(rules, key=lambda index: self._cues[index] & Cue.QUESTION)
+
+    def _cheap(self, indexes: list[int]) -> list[int]:
+        return indexes[: np.cumsum(self._sizes[indexes]).searchsorted(_REMARKS_TOKENS, "right")]
 
     def corrections(self, facts: list[int], best: list[int]) -> list[tuple[int, int]]:
         """Messages that put one of `facts` right, each with that fact. The `best` are followed further."""

@@ -38,6 +38,7 @@ class Cue:
     FILLER = 1 << 21
     OUTPUT = 1 << 22
     """It opens as a tool's output does."""
+    RULE = 1 << 23
 
 
 # Their words are so common that looking for them would slow the analysis of a history.
@@ -71,7 +72,7 @@ def _phrases() -> dict[str, int]:
     phrases: dict[str, int] = {}
     for name, languages in tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8")).items():
         for phrase in map(str.strip, ",".join(languages.values()).split(",")):
-            pattern = phrase if _UNSPACED.search(phrase) else f" {phrase} ".removesuffix("* ")
+            pattern = phrase if _UNSPACED.search(phrase) else f" {phrase} ".removeprefix(" *").removesuffix("* ")
             phrases[pattern] = phrases.get(pattern, 0) | getattr(Cue, name.upper())
     return phrases
 

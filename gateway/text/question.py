@@ -119,7 +119,8 @@ def is_about_everything(words: str, found: int) -> bool:
     # "Give me a recap" and "what have we talked about?" name no other subject, whereas "summarise that" does.
     if says_only(Cue.OVERVIEW | Cue.CONVERSATION | Cue.SWEEPING | Cue.HITHERTO | Cue.THANKS, words):
         return bool(found & (Cue.CONVERSATION | Cue.HITHERTO) or not found & Cue.FOLLOWING)
-    return any(map(_surveys, _SENTENCE.findall(words)))
+    sentences = _SENTENCE.findall(words)
+    return any(_surveys(sentence, alone=len(sentences) == 1) for sentence in sentences)
 
 
 def asks_for_compaction(text: str) -> bool:
@@ -128,13 +129,12 @@ def asks_for_compaction(text: str) -> bool:
     return any(cues(sentence) & Cue.OVERVIEW and _surveys(sentence) for sentence in opening)
 
 
-def _surveys(sentence: str) -> bool:
+def _surveys(sentence: str, alone: bool = False) -> bool:
     found = question_cues(sentence)
-    if found & Cue.NARROWING or not (found & Cue.OVERVIEW or _asks(sentence) or len(sentence) <= _COMMAND):
-        return False
     if found & Cue.OVERVIEW:
-        return bool(found & (Cue.CONVERSATION | Cue.HITHERTO))
-    return bool(found & Cue.CONVERSATION and found & Cue.SWEEPING)
+        return bool(found & Cue.HITHERTO or (found & Cue.CONVERSATION and not found & Cue.NARROWING))
+    sweeps = found & (Cue.CONVERSATION | Cue.SWEEPING | Cue.NARROWING) == Cue.CONVERSATION | Cue.SWEEPING
+    return sweeps and (_asks(sentence) or (alone and len(sentence) <= _COMMAND))
 
 
 def instructions_in(text: str) -> list[Span]:

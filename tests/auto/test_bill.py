@@ -67,6 +67,13 @@ def test_a_question_just_after_the_first_cut_stays_within_the_bound(new_client):
     assert client.share <= WORST
 
 
+def test_a_summary_just_after_the_first_cut_and_its_follow_up_stay_within_the_bound(new_client):
+    client, messages = new_client(CACHED), RUNS["long"]
+    stop = next(2 * turn + 3 for turn, forwarded in enumerate(client.replay(messages)) if is_cut(forwarded))
+    later = exchange("Summarise all we discussed", "Done.", "Thanks", "Welcome.", "why?")
+    assert max(client.share for _ in client.replay([*messages[:stop], *later], stop)) <= WORST
+
+
 def test_a_client_that_wraps_only_its_newest_message_still_hits_the_cache(new_client):
     client = new_client(CACHED)
     forwarded = list(client.replay(long_answers(50), wrap=wrapping("tags")))

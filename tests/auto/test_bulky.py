@@ -54,6 +54,13 @@ def test_what_was_pasted_is_there_when_asked_about(client, pasted, text):
     assert pasted in client.ask(burying(pasted), text)
 
 
+def test_a_paste_stays_while_it_is_being_worked_on(new_client):
+    last = "Take the simplest way you can think of, keeping every signature"
+    assert CODE in new_client().ask(burying(CODE), "Is close_quarter right?", "No.", "Fix it", "How?", last)
+    turns = [text for seed in range(4) for text in (f"Consider point {seed} as well.", prose(5, seed))]
+    assert CODE in new_client().ask(burying(), CODE, "Seen.", *turns, last)
+
+
 def test_bulky_things_stay_out_when_the_question_is_about_something_else(client):
     plants = CODE, TENANCY, exchange("How do I make shakshuka?", RECIPE), [user([IMAGE]), assistant("A receipt.")]
     forwarded = client.ask(burying(*plants), "How often should the aquarium's water filter be rinsed?")
