@@ -34,23 +34,21 @@ class Draft:
         self.notes.append(note)
         self._quoted |= _quotations(note)
 
-    def has(self, want: Want) -> bool:
-        index, _, cut = want
-        return self.selection.holds(index, cut) or (index in self._quoted and self._quoted[index] in (None, cut))
-
     def recall(self, wants: Iterable[Want], host: int, after: bool = False, within: int | None = None) -> None:
         """Quotes in `host` what can be quoted. Calls, results and attachments come back in their own place."""
         messages, selection = self._job.conversation.messages, self.selection
         room, earlier = self.room if within is None else min(self.room, within), self._reopen(host, after)
         quoted = _quotations(earlier) if earlier else {}
         room, tokens = (room, earlier.tokens) if earlier else (room - QUOTES_FRAME, QUOTES_FRAME)
-        for want in wants:
-            index, why, cut = want
-            if self.has(want) or (index in quoted and quoted[index] in (None, cut)):
+        before_now, holds = self._quoted, selection.holds
+        for index, why, cut in wants:
+            if holds(index, cut) or before_now.get(index, 0) in (None, cut) or quoted.get(index, 0) in (None, cut):
                 continue
-            message, cut = messages[index], _joined(cut, quoted.get(index))
+            message = messages[index]
             if message.letter in "ua" and not message.attachments and host >= 0 and index not in self._outputs:
-                size = self._size(index, cut) - (self._size(index, quoted[index]) if index in quoted else 0)
+                size = self._size(index, cut)
+                if other := quoted.get(index):
+                    size = self._size(index, cut := _joined(cut, other)) - self._size(index, other)
                 if fits := size <= room:
                     quoted[index], room, tokens = cut, room - size, tokens + size
             else:
@@ -59,7 +57,7 @@ class Draft:
                 room -= selection.tokens - before
             self.complete &= fits
         # What came back in place may have brought a quoted message with it.
-        for index in [index for index in quoted if selection.holds(index, None)]:
+        for index in [index for index in selection.kept if index in quoted and holds(index, None)]:
             tokens -= self._size(index, quoted.pop(index))
         if quoted:
             order = tuple(sorted(quoted))
@@ -80,11 +78,9 @@ class Draft:
         return self.selection.plan(reason, self.notes)
 
 
-def _joined(cut: Excerpt | None, other: Excerpt | None) -> Excerpt | None:
+def _joined(cut: Excerpt | None, other: Excerpt) -> Excerpt | None:
     """The passages of both."""
-    if not (cut and other):
-        return cut
-    return Excerpt(cut.index, merged([*cut.spans, *other.spans]), cut.tokens + other.tokens)
+    return cut and Excerpt(cut.index, merged([*cut.spans, *other.spans]), cut.tokens + other.tokens)
 
 
 def _quotations(note: Note) -> dict[int, Excerpt | None]:

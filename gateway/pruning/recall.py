@@ -15,7 +15,7 @@ from gateway.text.question import asking_share, asks_for_compaction, is_about_ev
 from gateway.text.relevance import Scores
 
 # A message is recalled while its chance of being needed, for each of its tokens, is above this.
-WORTH = 5e-6
+WORTH = 7e-6
 # In a prefix that is being held, a recalled token is paid for again on later turns, so it must be worth more.
 HELD_WORTH = 1e-5
 # How likely a message is to need old history at all: an agent's task, a statement, and one that points back.

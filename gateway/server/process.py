@@ -31,6 +31,8 @@ KEEP_ALIVE = 125
 WORKER_SILENCE = 60
 # While a thread works on a large request, this is what each step of a small one may wait. Python's own is 5 ms.
 SWITCH_INTERVAL = 0.0005
+# New objects between collections. At Python's own 700, one unseen history sets off a dozen.
+GC_THRESHOLD = 20_000
 OPEN_FILES = 65_536
 
 _M_ARENA_MAX = -8
@@ -106,6 +108,7 @@ def _application(path: Path, address: str, greeting: str | None) -> ASGIApp:
 
     def ready() -> None:
         gc.freeze()
+        gc.set_threshold(GC_THRESHOLD)
         gc.enable()
         if greeting:
             print(greeting, file=sys.stderr)

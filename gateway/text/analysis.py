@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.conversation import Message
+from gateway.conversation import Message, Span
 from gateway.store.base import Store
 from gateway.store.memory import Cached, Memo, Recent
 from gateway.text import lexicon, tokens
 from gateway.text.cues import Cue, cues
 from gateway.text.index import Index
 from gateway.text.lexicon import NO_TERM, Lexicon, load_lexicon
-from gateway.text.postings import HEADER, IN_LABEL, MAX_COUNT, TERM_SHIFT, Analysis, headers, vectors  # noqa
+from gateway.text.postings import HEADER, IN_LABEL, MAX_COUNT, TERM_SHIFT, Analysis
 
 _KIND = f"static1.{lexicon.VERSION}"
 # What a message is filed under: a speaker, a time or a subject before a colon, or in square brackets.
@@ -38,6 +38,10 @@ class Analyser:
         self._analyses: Memo[bytes, Analysis] = Memo(12 * 2**20, lambda a: len(a.postings) + HEADER.itemsize)
         self._sizes: Memo[bytes, int] = Memo(2**21, lambda size: 0)
         self._indexes: Recent[tuple[Analysis, ...], Index] = Recent(_INDEX_BYTES, lambda index: index.bytes)
+        self.instructions: Memo[bytes, tuple[tuple[Span, ...], int]] = Memo(2**20, lambda cut: 100 * len(cut[0]))
+        """For a long message, where its lasting instructions are, and their tokens."""
+        self.digests: Memo[tuple[object, ...], tuple[str, str, int]] = Memo(2**21, lambda tiers: 4 * tiers[2])
+        """For stretches of a conversation, their entities, their summary and the tokens of both."""
 
     @property
     def lexicon(self) -> Lexicon:

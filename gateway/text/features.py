@@ -7,8 +7,7 @@ from functools import cached_property, reduce
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.conversation import Conversation, Digest, Excerpt, Message, Span, digest
-from gateway.store.memory import Memo
+from gateway.conversation import Conversation, Digest, Excerpt, Message, digest
 from gateway.text import tokens
 from gateway.text.analysis import Analyser
 from gateway.text.cues import Cue, question_cues
@@ -28,8 +27,6 @@ _TERSE, _FOLLOWING = 5, 18
 # "Yes" and "do it" have at most this many terms, and mean whatever was offered.
 _ASSENT = 3
 _MOST_INSTRUCTIONS = 8
-_INSTRUCTIONS: Memo[bytes, tuple[tuple[Span, ...], int]] = Memo(2**20, lambda cut: 100 * len(cut[0]))
-_DIGESTS: Memo[tuple[object, ...], tuple[str, str, int]] = Memo(2**22, lambda tiers: 4 * tiers[2])
 
 
 @dataclass(frozen=True)
@@ -158,9 +155,9 @@ class Features:
     def instructions(self, index: int) -> Excerpt:
         """A long message cut to its lasting instructions. It has no spans if there are none."""
         message = self._conversation.messages[index]
-        if not (cut := _INSTRUCTIONS.get(message.key)):
+        if not (cut := self._analyser.instructions.get(message.key)):
             spans = tuple(instructions_in(message.content)[-_MOST_INSTRUCTIONS:])
-            _INSTRUCTIONS.put(message.key, cut := (spans, tokens.count(spell(message.content, spans))))
+            self._analyser.instructions.put(message.key, cut := (spans, tokens.count(spell(message.content, spans))))
         return Excerpt(index, cut[0], tokens.PER_MESSAGE + cut[1])
 
     def digest(
@@ -179,13 +176,15 @@ class Features:
         keys, components = self._conversation.keys, self._components
         content = [digest(*map(keys.__getitem__, indexes)) for indexes in (listed, summarised, kept)]
         key = (*content, entity_tokens, summary_tokens, letters, components.recogniser, components.summariser)
-        if not (tiers := _DIGESTS.get(key)):
+        if not (tiers := self._analyser.digests.get(key)):
             sources, spoken = self._among(listed, letters), self._among(summarised, letters.replace("t", ""))
             found = components.recogniser.entities(sources) if sources else ()
             known = "\n".join([self._conversation.messages[index].text for index in kept])
             entities = entity_list(sources, found, entity_tokens, known)
             summary = components.summariser.summarise(spoken, summary_tokens) if spoken and summary_tokens else ""
-            _DIGESTS.put(key, tiers := (entities, summary, tokens.count(entities) + tokens.count(summary)))
+            self._analyser.digests.put(
+                key, tiers := (entities, summary, tokens.count(entities) + tokens.count(summary))
+            )
         return Digest(tiers[0], tiers[1], (listed.start, listed.stop), (summarised.start, summarised.stop), tiers[2])
 
     def prepare_summary(self, summarised: range, summary_tokens: int) -> None:

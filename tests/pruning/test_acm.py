@@ -92,7 +92,7 @@ def test_the_worked_example_has_the_papers_three_tiers(pruner, turns, listed, su
     assert (digest.listed, digest.summarised) == ((1, m), (m, p))
     assert len(pruned.plan.kept) == 2 + 2 * unmodified
     assert pruned.plan.tokens <= 2000
-    assert set(filter(None, digest.entities.split(", "))) == {f"crate_{turn:02}" for turn in range(listed)}
+    assert set(digest.entities.split()) == {f"crate_{turn:02}" for turn in range(listed)}
     assert 0 < count(digest.summary) <= EXAMPLE["summary_tokens"]
 
     system, host, *rest = forwarded(pruned)
