@@ -21,14 +21,16 @@ _POINTER = 120
 _POINTING = re.compile(
     r"unchanged|not changed|earlier|previous\b|already read|same as|identical|see above", re.IGNORECASE
 )
-_ACTION = re.compile(r"```|</\w+>|^\s*(?:action|tool|command)\b[^\n]{0,20}:|^\s*\{\s*\"", re.IGNORECASE | re.MULTILINE)
+_ACTION = re.compile(
+    r"```|</\w+>|^[ \t]*(?:(?:action|tool|command)\b[^\n]{0,20}:|\{\s*\")", re.IGNORECASE | re.MULTILINE
+)
 # How examples are written when they are not terse: a reply that is data, or both sides under a label.
 _DATA = re.compile(r"\s*(?:\{|\[\s*[\[{\"\]]|```|<(?!think)\w+[ >]|SELECT )")
 _LABEL = re.compile(r"[^\W\d]+(?: [^\W\d]+){0,3}[:：]")
 _ANNOUNCED = re.compile(r"\b(?:examples|voorbeelden|beispiele|exemples|ejemplos|exemplos|esempi)|примеры|示例|例子")
 _ANNOUNCING, _ANNOUNCED_EXAMPLES = 1500, 5
 _PLAN_CALL = re.compile(r"todo|to_do|plan(?![a-z])|task_?list", re.IGNORECASE)
-_LIST = re.compile(r"^\s*(?:\d+[.)]|[-*]) .*\n+\s*(?:\d+[.)]|[-*]) ", re.MULTILINE)
+_LIST = re.compile(r"^[ \t]*(?:\d+[.)]|[-*]) .*\n\s*+(?:\d+[.)]|[-*]) ", re.MULTILINE)
 _CHECKBOX = re.compile(r"[-*] \[[ x]\] ")
 
 

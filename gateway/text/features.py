@@ -182,9 +182,8 @@ class Features:
             known = "\n".join([self._conversation.messages[index].text for index in kept])
             entities = entity_list(sources, found, entity_tokens, known)
             summary = components.summariser.summarise(spoken, summary_tokens) if spoken and summary_tokens else ""
-            self._analyser.digests.put(
-                key, tiers := (entities, summary, tokens.count(entities) + tokens.count(summary))
-            )
+            tiers = entities, summary, tokens.count(entities) + tokens.count(summary)
+            self._analyser.digests.put(key, tiers)
         return Digest(tiers[0], tiers[1], (listed.start, listed.stop), (summarised.start, summarised.stop), tiers[2])
 
     def prepare_summary(self, summarised: range, summary_tokens: int) -> None:

@@ -2,6 +2,10 @@ import json
 
 import pytest
 
+from gateway.config.policy import Policy
+from gateway.model import Model
+from gateway.pruner import Order
+from gateway.wire.apis import CHAT
 from tests.auto.driving import prose
 from tests.conversations import SYSTEM, agent_run, assistant, tool_round, user
 from tests.upstreams import text_of
@@ -143,3 +147,12 @@ def test_an_agents_own_compaction_request_gets_the_whole_run(client):
     messages = [*agent_run(60), request]
     last_of(client, messages[:-1])
     assert client.send(messages).messages == messages
+
+
+@pytest.mark.parametrize("blank", ["\n", "\n "])
+def test_a_reply_of_half_a_million_blank_lines_is_read_like_any_other(pruner, blank):
+    reply = assistant(f"My plan:\n1. Read it.{blank * 500_000}That is all.")
+    outputs = [user(f"<output>\n{number}\n</output>") for number in range(2)]
+    messages = [*agent_run(40), reply, outputs[0], reply, outputs[1], assistant("Done."), user("Go on.")]
+    request = CHAT.parse(json.dumps({"model": "m", "messages": messages}).encode())
+    assert pruner.prune(Order(request, Policy(), Model(), budget=4000)).plan.tokens <= 4000
