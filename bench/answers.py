@@ -20,6 +20,7 @@ import openai
 
 from bench.scores import f1, interval, rouge_l, shown
 from bench.suites import SHARED, read_suite
+from gateway.config.policy import built_in
 from gateway.text.tokens import PER_MESSAGE, count
 from tests.conversations import assistant, user
 from tests.servers import running_gateway, serving
@@ -54,7 +55,7 @@ class Probe:
     def request(self, arm):
         """The messages and headers. An arm that is not one of the client's own choices is a policy."""
         chosen = {"none": [], "last": self.history[-2:], "evidence": list(self.evidence), "full": self.history}
-        headers = {"x-winnow-policy": "off" if arm in chosen else arm}
+        headers = {"x-winnow-policy": "off" if arm in chosen else f"{arm}-patient"}
         if self.budget and arm not in chosen:
             headers["x-winnow-budget"] = str(self.budget)
         return [self.system, *chosen.get(arm, self.history), user(self.question)], headers
@@ -94,6 +95,12 @@ def quac(dialogues, budget):
                 assistant(answers[0].replace(UNANSWERABLE, "The passage does not say.")),
             ]
     return probes
+
+
+def patient(policy, folder):
+    """The policy without its deadline, which many unseen histories at once could pass."""
+    (folder / f"{policy}-patient.yaml").write_text(f"extends: {policy}\ndeadline: 1h\n")
+    return f"{policy}-patient.yaml"
 
 
 def ask(client, gateway, arm, probe):
@@ -154,13 +161,12 @@ def main(args):
 
             route = {"base_url": f"{stack.enter_context(serving(reader_app(Reader())))}/v1"}
         # A price without `cache_read` means no prompt cache: the answers are judged here, not the bill.
-        config = {"models": {"reader": {**route, "price": {"input": 1}}}}
-        home = Path(stack.enter_context(TemporaryDirectory()))
+        models, home = {"reader": {**route, "price": {"input": 1}}}, Path(stack.enter_context(TemporaryDirectory()))
+        config = {"models": models, "policies": [patient(arm, home) for arm in arms if arm in built_in()]}
         gateway = stack.enter_context(running_gateway(home, config))
         client, results = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="unused", timeout=3600), {}
         for arm in arms:
-            # A summariser on a CPU serves one request at a time, and those in the queue would pass their deadline.
-            with ThreadPoolExecutor(1 if arm == "acm-paper" else args.concurrency) as pool:
+            with ThreadPoolExecutor(args.concurrency) as pool:
                 results[arm] = np.array(list(pool.map(partial(ask, client, gateway, arm), probes))).T
             print(f"{arm}: F1 {results[arm][0].mean():.1f}", file=sys.stderr, flush=True)
     print(f"{args.suite}, {len(probes)} questions, with 95% intervals")
