@@ -26,7 +26,7 @@ from tests.conversations import assistant, user
 from tests.servers import running_gateway, serving
 
 INSTRUCTION = {"role": "system", "content": "Answer the last question from the conversation, in a few words."}
-# By Winnow's count. On 400 of LoCoMo's questions, the longest prompt was then 507 of flan-t5's 512 tokens.
+# By Winnow's count. On 400 of LoCoMo's questions, no prompt then passed flan-t5's 512 tokens.
 READER_BUDGET = 480
 # In QuAC, what the history and the question may take beside the passage: about four turns.
 HISTORY_BUDGET = 150

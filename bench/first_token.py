@@ -24,7 +24,9 @@ from tests.servers import running_gateway
 
 # As in the yardstick's replay of a chat, one turn in so many asks about the past.
 QUESTION_EVERY = 8
-COLD_RUNS = 3
+COLD_RUNS = 2
+# Room in the window for each further turn, in the model's tokens: twice what one takes.
+TURN_ROOM = 300
 
 
 def conversation(source, tokens, turns, run):
@@ -72,12 +74,13 @@ def row(case, direct, through):
     )
     for column in (0, 1):
         times = f"{direct[:, column].mean():.2f} / {through[:, column].mean():.2f}"
-        cells += [times, shown(interval(paired[:, column], through[:, column]), ".2f")]
+        gain = interval(paired[:, column], through[:, column])
+        cells += [times, shown(gain, ".2f") if len(through) > 1 else f"{gain[0]:.2f}"]
     return f"| {' | '.join(cells)} |"
 
 
 def measure(args, folder):
-    source, window = read_suite(args.shared, "locomo", 1)[0], 2 * args.tokens
+    source, window = read_suite(args.shared, "locomo", 1)[0], 2 * args.tokens + TURN_ROOM * args.turns
     opening, *following = conversation(source, args.tokens, args.turns, 0)
     others = [conversation(source, args.tokens, 0, run)[0] for run in range(1, COLD_RUNS)]
     # Without flash attention, Ollama reads a long prompt faster on a CPU, which favours the direct call.
@@ -92,7 +95,8 @@ def measure(args, folder):
             through = timed(gateway.url, [*others, opening, *following])
         # Ollama keeps one prompt, and the first of these displaces what Winnow sent.
         direct = timed(ollama, [[user("Hello.")], opening, *following])[1:]
-    if direct[0, 2] < args.tokens or direct[-1, 2] >= window:
+    # Ollama drops the oldest messages of a prompt that does not fit, and says nothing.
+    if direct[0, 2] < args.tokens or (np.diff(direct[:, 2]) <= 0).any():
         raise SystemExit("Ollama cut the conversation, so the direct call is no baseline.")
     return direct, through
 
@@ -113,8 +117,8 @@ def main(args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shared", type=Path, default=SHARED, help="the folder that holds suites/")
-    parser.add_argument("--tokens", type=int, default=8500, help="the history's length, by Winnow's count")
-    parser.add_argument("--turns", type=int, default=16, help=f"how many follow; at least {QUESTION_EVERY}")
+    parser.add_argument("--tokens", type=int, default=8200, help="the history's length, by Winnow's count")
+    parser.add_argument("--turns", type=int, default=8, help=f"how many follow; at least {QUESTION_EVERY}")
     parser.add_argument("--policy", default="auto")
     parser.add_argument("--threads", type=int, help="Ollama's; by default it takes every core")
     main(parser.parse_args())

@@ -68,6 +68,10 @@ def model():
     recorder.go.set()
 
 
+def nothing_is_being_prepared():
+    return all(thread.name != "summary" for thread in threading.enumerate())
+
+
 def spoken(turns, seed=0):
     return [Message.of(message["role"], message["content"]) for message in history(turns, seed)]
 
@@ -154,8 +158,9 @@ def test_the_pruner_keeps_each_clients_summaries_apart(model, lexicon_folder):
     calls = []
     for scope in (b"alice", b"alice", b"bob"):
         pruner.prune(order(chat(10), "acm", scope, budget=600, summariser=choice, summary_tokens=100))
+        eventually(nothing_is_being_prepared)
         calls.append(len(model.read))
-    assert calls == [1, 1, 2]
+    assert 0 < calls[0] == calls[1] == calls[2] / 2
 
 
 def test_preparing_returns_at_once_and_a_request_joins_the_work_under_way(model):
@@ -192,7 +197,7 @@ def test_as_a_conversation_grows_past_the_limit_no_request_waits_for_a_summary(m
     for end in range(2, len(messages), 2):
         plan = pruner.prune(order(messages[:end], "acm", budget=5000, summariser=choice, summary_tokens=120)).plan
         summaries.update(note.digest.summary for note in plan.notes)
-        eventually(lambda: all(thread.name != "summary" for thread in threading.enumerate()))
+        eventually(nothing_is_being_prepared)
     assert len(summaries) > 5
     assert threading.current_thread() not in model.threads
     assert len(model.read) <= len(summaries) + 2

@@ -72,17 +72,14 @@ def test_dycp_paper_keeps_the_turn_that_answers_a_question_in_other_words(gatewa
 
 
 def test_acm_paper_sends_spacys_entities_and_a_models_summary_ahead_of_the_newest_turns(gateway, upstream):
-    messages = [
-        SYSTEM,
-        user("i met angela merkel in 1998."),
-        assistant("so you know angela merkel."),
-        *history(12),
-        user(QUESTION),
-    ]
+    oldest = [user("Barack Obama flew to Paris on 4 May 2021 to read docs/plan_b.md"), assistant("noted.")]
+    nameless = [user("how should i care for the garden? " * 5), assistant("water it and keep the weeds away. " * 7)]
+    messages = [SYSTEM, *oldest, *nameless * 12, user(QUESTION)]
     post(gateway, "small-acm", messages)
-    note = upstream.last.messages[1]["content"]
-    assert "angela merkel" in note
-    assert "i met" not in note
+    note = upstream.last.messages[1]["content"].partition("</earlier_summary>")[0]
+    assert "4 May 2021" in note
+    assert "flew" not in note
+    assert "garden" in note or "weeds" in note
     assert upstream.last.messages[-9:] == messages[-9:]
     assert upstream.last.tokens <= 900
 
