@@ -17,8 +17,8 @@ logger = logging.getLogger("winnow")
 
 T = TypeVar("T")
 
-# Reading or writing a body of up to this many bytes takes a few milliseconds at worst, so it stays on the event loop.
-SMALL_BODY = 2**18
+# Reading or writing a body of up to this many bytes takes a millisecond if it is known, so it stays on the event loop.
+SMALL_BODY = 3 * 2**18
 # From here on even a known history takes long, and an unseen one seconds.
 HUGE_BODY = 2**21
 

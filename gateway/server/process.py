@@ -35,7 +35,9 @@ SWITCH_INTERVAL = 0.0005
 GC_THRESHOLD = 20_000
 OPEN_FILES = 65_536
 
-_M_ARENA_MAX = -8
+# glibc's M_ARENA_MAX: by default each thread gets a heap that keeps its peak size, though they take turns anyway.
+# M_MMAP_THRESHOLD and M_TRIM_THRESHOLD: a request's buffers are reused, not given back and faulted in again.
+_MALLOC = {-8: 1, -3: 2**22, -1: 2**24}
 
 
 def serve(path: Path | None, host: str, port: int, workers: int) -> None:
@@ -97,8 +99,8 @@ def _application(path: Path, address: str, greeting: str | None) -> ASGIApp:
     """Runs in each worker. Only a lone one has a `greeting`."""
     logging.basicConfig(format="winnow: %(message)s", level=logging.WARNING)
     if platform.libc_ver()[0] == "glibc":
-        # By default each thread gets a heap of its own, which keeps its peak size. They take turns anyway.
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+        for option, value in _MALLOC.items():
+            ctypes.CDLL(None).mallopt(option, value)
     if supervisor := multiprocessing.parent_process():
         threading.Thread(target=_stop_with, args=[supervisor], daemon=True).start()
     sys.setswitchinterval(SWITCH_INTERVAL)

@@ -99,10 +99,15 @@ class Cached:
         self._store, self._kind, self._ttl = store, kind, ttl
         self._memo: Memo[bytes, bytes] = Memo(capacity, len)
 
-    def fill(self, keys: Sequence[bytes], compute: Callable[[list[int]], Sequence[bytes]]) -> list[bytes]:
+    def fill(
+        self, keys: Sequence[bytes], compute: Callable[[list[int]], Sequence[bytes]], look: bool = True
+    ) -> list[bytes]:
+        """Without `look` the store is only written to: for values that are computed sooner than they are found."""
+
         def fetch(positions: list[int]) -> list[bytes]:
             names = {position: f"{self._kind}:{keys[position].hex()}" for position in positions}
-            values = dict(zip(positions, self._store.get(list(names.values())), strict=True))
+            stored = self._store.get(list(names.values())) if look else [None] * len(names)
+            values = dict(zip(positions, stored, strict=True))
             if missing := [position for position, value in values.items() if value is None]:
                 fresh = dict(zip(missing, compute(missing), strict=True))
                 self._store.put({names[position]: value for position, value in fresh.items()}, self._ttl)

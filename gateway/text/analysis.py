@@ -24,6 +24,10 @@ _KIND = f"static1.{lexicon.VERSION}"
 _LABEL = re.compile(r"[^\n]{1,60}?[^\d\s][:\]] ")
 # An assistant says what kind of reply it gives at the start; a user's instruction can be anywhere.
 _CUED_REPLY = 600
+# Analysing a message costs as much as this many more characters would.
+_PER_MESSAGE = 100
+# A turn's few new lines are seldom in the store, and asking it takes as long as analysing this many characters.
+_WORTH_LOOKING = 2000
 # Enough for about twenty conversations of 100k tokens, or forty of 20k.
 _INDEX_BYTES = 48 * 2**20
 # A conversation's index is looked for under this many of its first texts.
@@ -59,7 +63,9 @@ class Analyser:
 
     def unseen(self, messages: Sequence[Message]) -> int:
         """How many characters of these this process has yet to analyse."""
-        return sum(len(messages[i].text) + 100 for i in self._analyses.gaps([message.key for message in messages]))
+        return sum(
+            len(messages[i].text) + _PER_MESSAGE for i in self._analyses.gaps([message.key for message in messages])
+        )
 
     def sizes(self, messages: Sequence[Message]) -> list[int]:
         """For a conversation that will not be searched."""
@@ -68,7 +74,8 @@ class Analyser:
     def analyse(self, messages: Sequence[Message]) -> list[Analysis]:
         def fetch(gaps: list[int]) -> list[Analysis]:
             new = [messages[i] for i in gaps]
-            records = self._records.fill([m.key for m in new], lambda unseen: self._compute([new[i] for i in unseen]))
+            keys, look = [m.key for m in new], sum(len(m.text) + _PER_MESSAGE for m in new) > _WORTH_LOOKING
+            records = self._records.fill(keys, lambda unseen: self._compute([new[i] for i in unseen]), look)
             return list(map(Analysis.unpack, records))
 
         return self._analyses.fill([message.key for message in messages], fetch)
@@ -99,7 +106,7 @@ class Analyser:
         head["size"] = [len(own) + tokens.beside_text(message) for message, own in zip(messages, ids, strict=True)]
         head["cues"] = list(map(_cues, messages))
         head["postings"] = [span.stop - span.start for span in spans]
-        head["vector"] = np.rint(sums * (127 / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), 1)))
+        head["vector"] = np.rint(sums * (127 / np.maximum(np.sqrt(np.vecdot(sums, sums))[:, None], 1)))
         return [own.tobytes() + postings[span].tobytes() for own, span in zip(head, spans, strict=True)]
 
 

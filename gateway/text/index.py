@@ -121,7 +121,7 @@ class Index:
     def _occurrences(self, terms: NDArray[np.intp], content: NDArray[np.intp]) -> Floats:
         """Where `terms` occur, and terms near those of them at the places `content`."""
         cosines = self._lexicon.cosines(self._vocabulary, terms[content]).ravel()
-        pairs = np.flatnonzero(cosines > NEAR)
+        pairs = (cosines > NEAR).nonzero()[0]
         others, rows = self._vocabulary[pairs // max(len(content), 1)], content[pairs % max(len(content), 1)]
         # A table of the few terms that matter, by the question's terms. Its first row is for all the rest.
         places = np.zeros(len(self._frequency), np.min_scalar_type(len(others) + len(terms)))
@@ -132,10 +132,10 @@ class Index:
         table[places[terms], np.arange(len(terms))] = 1 - NEAR
 
         place = places.take(self._terms)
-        hits = np.flatnonzero(place > 0)
+        hits = (place > 0).nonzero()[0]
         place = place[hits]
         near = table.take(place, axis=0).ravel()
-        cells = np.flatnonzero(near > 0)
+        cells = (near > 0).nonzero()[0]
         hit, row = np.divmod(cells, max(len(terms), 1))
         near, same, hits = near[cells], place[hit] == row + (len(others) + 1), hits[hit]
         postings, cells = self._postings[hits], row * len(self) + self._owners[hits]
@@ -148,10 +148,11 @@ class Index:
 
     def sharing_rare_terms(self, texts: Sequence[int], others: Sequence[int]) -> NDArray[np.bool_]:
         """For each of `texts`, which of `others` have a content word of it that few texts have."""
-        (terms, rows), (their_terms, columns) = self._rare_terms(texts), self._rare_terms(others)
-        same = np.nonzero(terms[:, None] == their_terms)
+        terms, owners = self._rare_terms([*texts, *others])
+        split = owners.searchsorted(len(texts))
+        rows, columns = (terms[:split, None] == terms[split:]).nonzero()
         shared = np.zeros((len(texts), len(others)), bool)
-        shared[rows[same[0]], columns[same[1]]] = True
+        shared[owners[rows], owners[split + columns] - len(texts)] = True
         return shared
 
     def _rare_terms(self, texts: Sequence[int]) -> tuple[NDArray[np.integer], NDArray[np.integer]]:

@@ -20,7 +20,7 @@ VERSION = 1
 DIMENSIONS = 256
 # Punctuation, white space and broken characters share this term, which matches nothing.
 NO_TERM = 0
-_BLOCK = 512
+_BLOCK = 768
 
 
 @dataclass(frozen=True)

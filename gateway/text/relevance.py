@@ -89,7 +89,7 @@ def signals(index: Index, found: Matches) -> dict[str, Floats]:
     close = _widened(_widened(found.nearest, 1), 1)
     around, section = weights @ close, weights @ _widened(_widened(close, 3), 3)
     centred = found.cosines - found.cosines.sum(axis=1, keepdims=True) / len(index)
-    spreads = 4 * np.sqrt(np.einsum("ij,ij->i", centred, centred) / len(index))[:, None] + 1e-6
+    spreads = 4 * np.sqrt(np.vecdot(centred, centred) / len(index))[:, None] + 1e-6
     topical = weights @ np.maximum(np.minimum(centred / spreads, 1), found.exact)
 
     def cued(cue: int) -> Floats:
