@@ -85,7 +85,9 @@ class Cut:
         # At work, an agent's newest rounds are kept by their number.
         recent = 0 if agent and self._outline.task < len(sizes) - 1 else job.policy.recent_tokens
         if cache and cache.minimum <= _WORTH_REACHING and not job.ledger.cold:
-            recent = max(recent, cache.minimum - selection.tokens)
+            # A last message that the client will rewrite is no part of what the next request finds in the cache.
+            fleeting = sizes[-1] if job.ledger.precedent and job.ledger.precedent.rewritten else 0
+            recent = max(recent, cache.minimum - selection.tokens + fleeting)
         if job.conversation.total - required < job.policy.min_history and not needs.everything:
             # So short a history is cut only because of the limit, so as much of it stays as can.
             recent = int(room * (1 - _HEADROOM * bool(cache))) - sum(self._allowance)

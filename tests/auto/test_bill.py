@@ -197,3 +197,12 @@ def test_a_loss_shows_as_a_loss(shared_pruner):
     client = Client(shared_pruner, CACHED, scope=b"loss")
     bill = next(forwarded.bill for forwarded in client.replay(RUNS["agent"]) if is_cut(forwarded))
     assert bill.cost > bill.cost_without
+
+
+def test_the_prefix_is_long_enough_to_be_cached_though_passages_lengthen_only_the_last_message(new_client):
+    def wrap(text, number):
+        return f"<context>\n{number} {prose(150)}\n</context>\n\nThanks!"
+
+    *_, earlier, last = new_client(CACHED).replay([SYSTEM, *history(260)], 480, wrap)
+    assert len(last.messages) < 100
+    assert earlier.usage.cached or last.usage.cached
