@@ -1,7 +1,7 @@
 """Recall and bill on the yardstick, with Winnow's defaults.
 
 python -m bench.quality recall     # four minutes
-python -m bench.quality bill       # about an hour; --limit 20 takes the first 20 conversations of each suite
+python -m bench.quality bill       # half an hour; --limit 20 takes the first 20 conversations of each suite
 python -m bench.quality curve      # recall against tokens, drawn in docs/recall.png
 """
 

@@ -2,7 +2,7 @@
 
     python -m bench.speed --litellm PATH/bin/litellm
 
-The LiteLLM proxy needs an environment of its own, with `litellm[proxy]==1.108.22`. It takes about six minutes.
+The LiteLLM proxy needs an environment of its own, with `litellm[proxy]==1.108.22`. It takes about eight minutes.
 """
 
 import statistics
