@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -129,9 +128,6 @@ class Conversation:
     @cached_property
     def turns(self) -> list[Turn]:
         return list(map(range, self.starts, [*self.starts[1:], len(self)]))
-
-    def turn_of(self, index: int) -> Turn:
-        return self.turns[max(0, bisect_right(self.starts, index) - 1)]
 
     def block(self, index: int) -> range:
         """A call with all its results, or a message alone. Pairing is by position, since clients reuse ids."""

@@ -74,8 +74,8 @@ class Draft:
     def _size(self, index: int, cut: Excerpt | None) -> int:
         return (cut.tokens if cut else self._job.conversation.tokens[index]) + PER_QUOTE
 
-    def plan(self, reason: str = "") -> Plan:
-        return self.selection.plan(reason, self.notes)
+    def plan(self) -> Plan:
+        return self.selection.plan("", self.notes)
 
 
 def _joined(cut: Excerpt | None, other: Excerpt) -> Excerpt | None:

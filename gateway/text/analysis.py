@@ -1,6 +1,5 @@
 """What is computed once for a message and kept: its size, its cues, its terms and its embedding."""
 
-import re
 import threading
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,14 +13,12 @@ from gateway.conversation import Message, Span
 from gateway.store.base import Store
 from gateway.store.memory import Cached, Memo, Recent
 from gateway.text import lexicon, tokens
-from gateway.text.cues import Cue, cues
+from gateway.text.cues import LABEL, Cue, cues
 from gateway.text.index import Index
 from gateway.text.lexicon import NO_TERM, Lexicon, load_lexicon
 from gateway.text.postings import HEADER, IN_LABEL, MAX_COUNT, TERM_SHIFT, Analysis
 
 _KIND = f"static1.{lexicon.VERSION}"
-# What a message is filed under: a speaker, a time or a subject before a colon, or in square brackets.
-_LABEL = re.compile(r"[^\n]{1,60}?[^\d\s][:\]] ")
 # An assistant says what kind of reply it gives at the start; a user's instruction can be anywhere.
 _CUED_REPLY = 600
 # Analysing a message costs as much as this many more characters would.
@@ -111,7 +108,7 @@ class Analyser:
 
 
 def _label(message: Message) -> str:
-    found = _LABEL.match(message.content)
+    found = LABEL.match(message.content)
     return f" {message.name} {found[0] if found else ''}" if found or message.name else ""
 
 

@@ -52,6 +52,8 @@ _OUTPUT = re.compile(
 # Some agents pass on what the user typed as the result of a tool, in a tag that says so.
 _TYPED = re.compile(r"<(?:task|user\w*|feedback|answer|question|query)>", re.IGNORECASE)
 _TYPED_WITHIN = 400
+# What a message is filed under: a speaker, a time or a subject before a colon, or in square brackets.
+LABEL = re.compile(r"[^\n]{1,60}?[^\d\s][:\]] ")
 
 
 _SPACES = bytes.maketrans(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from gateway.conversation import Span
-from gateway.text.cues import Cue, cues, question_cues, says_only
+from gateway.text.cues import LABEL, Cue, cues, question_cues, says_only
 
 # A shorter message is all the user's own, tagged blocks aside.
 _WRAPPED = 900
@@ -91,7 +91,7 @@ def _likeness(piece: str, outermost: bool) -> int:
 _SENTENCE = re.compile(r"[^.!?。！？\n]+[.!?。！？]*")
 # The most characters in a sentence that is taken for a command without a word that says so.
 _COMMAND = 80
-_OPENING_WORDS = re.compile(r"(?:[^\n]{1,60}?[^\d\s][:\]] )?\W*((?:\S+\s*){1,3})")
+_OPENING_WORDS = re.compile(rf"(?:{LABEL.pattern})?\W*((?:\S+\s*){{1,3}})")
 
 
 def asking_share(words: str) -> float:
