@@ -52,7 +52,7 @@ class Precedent:
     length: int
     """The present request's messages before this index are as they were."""
     plan: Plan | None
-    """For those messages, without a token count. None if the client has since trimmed one that it forwarded."""
+    """For those messages, without a token count. None if the client has since trimmed its history."""
     same_head: bool
     trimmed: bool
     rewritten: bool
@@ -103,13 +103,13 @@ class Lineage:
         notes, excerpts = [n for n in old.notes if n.host < end], [cut for cut in old.excerpts if cut.index < end]
         plan: Plan | None = Plan(old.kept[: bisect_left(old.kept, end)], 0, "", tuple(notes), tuple(excerpts))
         system = [index for index in self._system if index < stop]
-        if plan and (trimmed or system != [index for index in account.system if index < end]):
+        if trimmed:
+            # Its summary may hold text that the client has since deleted.
+            plan = None
+        elif plan and system != [index for index in account.system if index < end]:
             kept = sorted(set(plan.kept).difference(account.system))
-            if min([*kept[:1], *(note.quoted[0] for note in notes if note.quoted)], default=end) < then[trimmed]:
-                plan = None
-            else:
-                plan = _moved(replace(plan, kept=tuple(kept)), lambda i: now[max(0, bisect_left(then, i) - trimmed)])
-                plan = replace(plan, kept=tuple(sorted([*system, *plan.kept])))
+            plan = _moved(replace(plan, kept=tuple(kept)), lambda index: now[bisect_left(then, index)])
+            plan = replace(plan, kept=tuple(sorted([*system, *plan.kept])))
         return Precedent(account, stop, plan, account.head == self._head, trimmed > 0, rewritten)
 
 

@@ -174,6 +174,15 @@ def test_a_client_that_trims_its_history_gets_nothing_back_that_it_trimmed(new_c
     assert "Okonkwo" not in client.send(trimmed)
 
 
+@pytest.mark.parametrize("turns", [30, 38, 46])
+def test_a_deleted_opening_leaves_no_trace_in_what_is_forwarded(new_client, turns):
+    opening = exchange(f"{prose(6)} Patient MRN-4471920.", f"Patient MRN-4471920 is doing well. {prose(6, 2)}")
+    chat = [text for turn in range(turns) for text in (prose(1, turn), prose(5, turn + 100))]
+    client, rest = new_client(CACHED), exchange(*chat, "Could you write a haiku on snow?")
+    client.send([SYSTEM, *opening, *rest])
+    assert "4471920" not in client.send([SYSTEM, *go_on(rest)])
+
+
 def test_a_smaller_budget_overrides_a_held_plan(new_client):
     client, messages = new_client(CACHED), [*burying(), user("What did you say about the rear brake?")]
     assert client.send(messages).usage.prompt > 1000
