@@ -21,7 +21,7 @@ import openai
 from bench.scores import f1, interval, rouge_l, shown
 from bench.suites import SHARED, read_suite
 from gateway.config.policy import built_in
-from gateway.text.tokens import PER_MESSAGE, count
+from gateway.search.tokens import PER_MESSAGE, count
 from tests.conversations import assistant, user
 from tests.servers import running_gateway, serving
 

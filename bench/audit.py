@@ -23,16 +23,16 @@ import psutil
 
 from bench.suites import SHARED, read_suite
 from gateway import jsonio
+from gateway.apis import CHAT
 from gateway.audit.facts import Facts
 from gateway.audit.log import AuditLog
 from gateway.audit.outlets import DAY, FILE_BYTES
 from gateway.audit.record import record
-from gateway.config.audit import AuditSettings
 from gateway.config.policy import load_policy
-from gateway.model import Model, PromptCache, Usage
+from gateway.config.settings import AuditSettings
+from gateway.models.model import Model, PromptCache, Usage
 from gateway.pruner import Order, Pruner
-from gateway.store.memory import NoStore
-from gateway.wire.apis import CHAT
+from gateway.state.memory import NoStore
 from tests.servers import running_gateway, winnow
 
 RUNS = 3

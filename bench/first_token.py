@@ -17,7 +17,7 @@ import psutil
 
 from bench.scores import interval, shown
 from bench.suites import SHARED, read_suite
-from gateway.text.tokens import PER_MESSAGE, count
+from gateway.search.tokens import PER_MESSAGE, count
 from tests.conversations import assistant, user
 from tests.ollama import MODEL, running_ollama
 from tests.servers import running_gateway

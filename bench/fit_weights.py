@@ -1,4 +1,4 @@
-"""Fits the weights in gateway/text/relevance.py, and measures what each signal adds.
+"""Fits the weights in gateway/search/ranker.py, and measures what each signal adds.
 
     python -m bench.fit_weights [--ablate]
 
@@ -14,10 +14,10 @@ import numpy as np
 
 from bench.suites import SHARED, read_suite
 from gateway.conversation import Message
-from gateway.store.memory import NoStore
-from gateway.text.analysis import Analyser
-from gateway.text.index import Index
-from gateway.text.relevance import signals
+from gateway.search.analysis import Analyser
+from gateway.search.index import Index
+from gateway.search.ranker import signals
+from gateway.state.memory import NoStore
 
 # The weight of a suite's probe in the fit, and the shares of a conversation at which its recall is shown.
 SUITES = {"locomo": (1, (0.09, 0.17)), "longmemeval": (2, (0.01, 0.04)), "preferences": (1, (0.01, 0.04))}

@@ -18,7 +18,7 @@ from pathlib import Path
 import yaml
 
 from bench.suites import SHARED
-from gateway.text.lexicon import load_lexicon
+from gateway.search.lexicon import load_lexicon
 from tests.servers import eventually, free_port, running_gateway
 from tests.stores import running_redis
 

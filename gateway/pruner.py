@@ -4,27 +4,26 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gateway.apis.base import Request
 from gateway.config.policy import Policy
 from gateway.conversation import Conversation, Plan, Rewrite, digest
-from gateway.model import Bill, Model, Usage
-from gateway.pruning.account import Account, Lineage
-from gateway.pruning.acm import acm
-from gateway.pruning.auto import auto
-from gateway.pruning.cost import Ledger
-from gateway.pruning.dycp import dycp
-from gateway.pruning.framing import rewrite
-from gateway.pruning.job import UNLIMITED, Job
-from gateway.pruning.recent import off, recent
-from gateway.store.base import Store
-from gateway.store.memory import Memo
-from gateway.store.records import Records
-from gateway.text import tokens
-from gateway.text.analysis import Analyser
-from gateway.text.components import ComponentLoader
-from gateway.text.features import Features
-from gateway.text.interfaces import RemoteModels
-from gateway.text.postings import Analysis
-from gateway.wire.base import Request
+from gateway.models.model import Bill, Model, Usage
+from gateway.policies.acm import acm
+from gateway.policies.auto import auto
+from gateway.policies.base import UNLIMITED, Job
+from gateway.policies.dycp import dycp
+from gateway.policies.notes import rewrite
+from gateway.policies.recent import off, recent
+from gateway.search import tokens
+from gateway.search.analysis import Analyser
+from gateway.search.components import ComponentLoader
+from gateway.search.features import Features
+from gateway.search.index import Analysis
+from gateway.search.interfaces import RemoteModels
+from gateway.state.ledger import Ledger
+from gateway.state.memory import Memo, Records
+from gateway.state.plans import Account, Lineage
+from gateway.state.store import Store
 
 ALGORITHMS: dict[str, Callable[[Job], Plan]] = {"auto": auto, "dycp": dycp, "acm": acm, "recent": recent, "off": off}
 # A body under this many bytes is seldom pruned, so its messages are counted but not yet embedded.

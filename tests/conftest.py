@@ -5,8 +5,8 @@ from importlib.util import find_spec
 import pytest
 
 from gateway.pruner import Pruner
-from gateway.store.memory import NoStore
-from gateway.text.lexicon import load_lexicon
+from gateway.search.lexicon import load_lexicon
+from gateway.state.memory import NoStore
 
 
 def pytest_configure():

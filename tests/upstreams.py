@@ -10,7 +10,7 @@ from functools import cached_property
 from aiohttp import web
 
 from gateway.conversation import clean
-from gateway.text.tokens import count
+from gateway.search.tokens import count
 from tests.servers import serving
 
 ANSWER = "Here is the answer."

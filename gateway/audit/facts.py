@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from gateway.conversation import Conversation, Plan
-from gateway.model import Bill, Usage
+from gateway.models.model import Bill, Usage
 
 
 @dataclass(slots=True)

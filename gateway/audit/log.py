@@ -11,7 +11,7 @@ from gateway.audit.outlets import Files, Stream
 from gateway.audit.reading import FOLDER
 from gateway.audit.record import Record, record
 from gateway.audit.wording import console_line
-from gateway.config.audit import AuditSettings
+from gateway.config.settings import AuditSettings
 
 logger = logging.getLogger("winnow")
 

@@ -15,7 +15,7 @@ from gateway import jsonio
 from gateway.audit.facts import Facts
 from gateway.audit.packing import Scores, pack_ranges, pack_roles, pack_scores
 from gateway.conversation import Conversation, Plan, clean
-from gateway.model import Usage
+from gateway.models.model import Usage
 
 VERSION = 1
 RECALLED = "recalled"

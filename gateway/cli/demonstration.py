@@ -21,7 +21,7 @@ from gateway.audit.record import Record
 from gateway.audit.wording import percent
 from gateway.cli.bakery import Story, bakery
 from gateway.errors import WinnowError
-from gateway.text.lexicon import load_lexicon
+from gateway.search.lexicon import load_lexicon
 
 _CONFIG = "models: {demo: {provider: demo}}\n"
 _HOST = "127.0.0.1"

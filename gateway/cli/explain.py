@@ -42,7 +42,7 @@ def _original(path: Path, plan: "Outline") -> list[str]:
     """The file may hold other requests too, or the conversation as it went on afterwards."""
     from gateway.audit.packing import unpack_roles
     from gateway.audit.record import checksum
-    from gateway.cli.transcripts import read_entries
+    from gateway.replay.transcripts import read_entries
 
     roles = unpack_roles(plan.roles)
     for entry in read_entries(path):

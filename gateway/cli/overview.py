@@ -8,11 +8,11 @@ from gateway.config.policy import Policy
 from gateway.config.routes import DEMO, Target
 from gateway.config.settings import Config, home
 from gateway.errors import ConfigError
-from gateway.model import Model
+from gateway.models.known import known_model
+from gateway.models.model import Model
+from gateway.proxy.transports.dispatch import remote_models
 from gateway.pruner import Pruner
-from gateway.store.memory import NoStore
-from gateway.upstream.dispatch import remote_models
-from gateway.upstream.known import known_model
+from gateway.state.memory import NoStore
 
 _SCREEN = 100
 

@@ -18,10 +18,10 @@ def prune(
     from gateway.audit.explanation import tally, verdicts
     from gateway.audit.record import outline
     from gateway.audit.wording import saving
-    from gateway.cli.terms import Terms, forgetful_pruner, named_policy
-    from gateway.cli.transcripts import NO_MODEL, read_entries
     from gateway.config.settings import load_config
     from gateway.errors import InvalidRequest
+    from gateway.replay.terms import Terms, forgetful_pruner, named_policy
+    from gateway.replay.transcripts import NO_MODEL, read_entries
 
     settings, entries = load_config(config), read_entries(file)
     each_terms = [Terms.of(settings, model or entry.model or NO_MODEL, budget) for entry in entries]

@@ -35,10 +35,10 @@ def replay(
     from rich.console import Console
     from rich.progress import Progress
 
-    from gateway.cli.simulation import Outcome, as_text, chosen_policies, turns
-    from gateway.cli.terms import Terms, forgetful_pruner
-    from gateway.cli.transcripts import read_entries
     from gateway.config.settings import load_config
+    from gateway.replay.engine import Outcome, as_text, chosen_policies, turns
+    from gateway.replay.terms import Terms, forgetful_pruner
+    from gateway.replay.transcripts import read_entries
 
     settings = load_config(config)
     entries = [(entry, model or entry.model or DEFAULT_MODEL) for file in files for entry in read_entries(file)]

@@ -12,6 +12,6 @@ def serve(
     workers: Annotated[int, typer.Option(min=1, max=256, help="How many processes answer requests.")] = 1,
 ) -> None:
     """Run the gateway."""
-    from gateway.server import process
+    from gateway.proxy import workers as process
 
     process.serve(config, host, port, workers)

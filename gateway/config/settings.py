@@ -1,21 +1,59 @@
 """config.yaml as a whole."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Annotated, Literal
 
 import platformdirs
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from gateway.config.audit import AuditSettings
-from gateway.config.files import SHIPPED, Section, read, suggest
+from gateway.config.files import SHIPPED, AnyCase, Seconds, Section, Size, read, suggest
 from gateway.config.keys import Keys, admin_key, client_keys
 from gateway.config.policy import Policy, built_in, load_policy
 from gateway.config.routes import Route, Target, resolve
-from gateway.config.store import StoreSettings
 from gateway.errors import ConfigError, InvalidRequest, UnknownModel
+
+
+class AuditSettings(Section):
+    output: Annotated[Literal["files", "stdout", "both"], AnyCase] = "files"
+    console: bool = True
+    """One readable line a request, on standard error."""
+    retention: Seconds = 90 * 86_400
+    max_size: Size = 2 * 10**9
+    """Of all the files together. The oldest go first."""
+    store_text: bool = False
+    """Keep the opening of each message, and the summary, for `winnow explain` and the dashboard."""
+
+
+REDIS_VARIABLE = "WINNOW_REDIS_URL"
+_REDIS_URL = re.compile(r"rediss?://([^/?#]*@)?([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/\d*)?(\?.*)?|unix://.*/.+")
+
+
+def _redis_url(url: str) -> str:
+    """Valkey's own tools write its URLs with `valkey://`."""
+    scheme, separator, rest = url.strip().partition("://")
+    url = scheme.lower().replace("valkey", "redis") + separator + rest
+    if not _REDIS_URL.fullmatch(url):
+        raise ValueError("expected a URL such as redis://127.0.0.1:6379/0, with any password percent-encoded")
+    return url
+
+
+def _from_environment() -> str | None:
+    url = os.environ.get(REDIS_VARIABLE)
+    try:
+        return _redis_url(url) if url else None
+    except ValueError as error:
+        raise ConfigError(f"{REDIS_VARIABLE}: {error}") from None
+
+
+class StoreSettings(Section):
+    max_size: Size = 2**30
+    redis_url: Annotated[str, AfterValidator(_redis_url)] | None = Field(default_factory=_from_environment, repr=False)
+
 
 # Names are cached and logged. The longest real ones are Bedrock's ARNs.
 MAX_MODEL_NAME = 512

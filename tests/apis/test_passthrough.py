@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 
 from gateway.config.settings import load_config
-from gateway.server.passthrough import unnamed_target
+from gateway.proxy.passthrough import unnamed_target
 from tests.apis.conftest import KEY
 from tests.conversations import user
 from tests.upstreams import chunk, event, failing, streaming

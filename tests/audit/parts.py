@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 from gateway.audit.facts import Facts
 from gateway.audit.log import AuditLog
 from gateway.cli.main import app
-from gateway.config.audit import AuditSettings
+from gateway.config.settings import AuditSettings
 from gateway.conversation import Conversation, Message, Plan
 from gateway.errors import WinnowError
-from gateway.model import Bill
+from gateway.models.model import Bill
 
 PRICE = {"input": 2.0, "cache_read": 0.2}
 

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 
 from gateway.audit import outlets
 from gateway.audit.log import AuditLog
-from gateway.config.audit import AuditSettings
+from gateway.config.settings import AuditSettings
 from gateway.conversation import Plan
 from tests.audit.parts import facts, lines_of, refused, run_json, write_log
 from tests.servers import eventually

@@ -6,7 +6,7 @@ import pytest
 
 from gateway.audit import packing
 from gateway.conversation import Conversation, Digest, Excerpt, Message, Note, Plan
-from gateway.model import Usage
+from gateway.models.model import Usage
 from tests.audit.parts import facts, lines_of, run, run_json, saved, write_log
 
 # As the first release wrote it. Never change this line: every release must go on reading it.

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from gateway.model import Usage
+from gateway.models.model import Usage
 from tests.audit.parts import complaint, facts, refused, run, run_json, write_log
 from tests.servers import winnow
 

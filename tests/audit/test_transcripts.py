@@ -4,8 +4,8 @@ import zipfile
 
 import pytest
 
-from gateway.cli.transcripts import read_entries
 from gateway.errors import InvalidRequest
+from gateway.replay.transcripts import read_entries
 from tests.audit.parts import saved, saved_lines
 from tests.conversations import assistant, user
 

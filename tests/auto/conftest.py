@@ -1,7 +1,7 @@
 import pytest
 
 from gateway.pruner import Pruner
-from gateway.store.memory import NoStore
+from gateway.state.memory import NoStore
 from tests.auto.driving import CACHED, UNCACHED, Client
 
 

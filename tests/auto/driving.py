@@ -5,12 +5,12 @@ import re
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+from gateway.apis import CHAT
 from gateway.config.policy import Policy
 from gateway.conversation import Plan
-from gateway.model import Bill, Model, PromptCache, Usage
+from gateway.models.model import Bill, Model, PromptCache, Usage
 from gateway.pruner import Order
-from gateway.text.tokens import count
-from gateway.wire.apis import CHAT
+from gateway.search.tokens import count
 from tests.conversations import SYSTEM, assistant, history, user
 from tests.upstreams import text_of
 

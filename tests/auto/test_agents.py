@@ -2,10 +2,10 @@ import json
 
 import pytest
 
+from gateway.apis import CHAT
 from gateway.config.policy import Policy
-from gateway.model import Model
+from gateway.models.model import Model
 from gateway.pruner import Order
-from gateway.wire.apis import CHAT
 from tests.auto.driving import prose
 from tests.conversations import SYSTEM, agent_run, assistant, tool_round, user
 from tests.upstreams import text_of

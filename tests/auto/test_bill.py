@@ -4,9 +4,9 @@ from itertools import pairwise
 
 import pytest
 
-from gateway.model import PromptCache
+from gateway.models.model import PromptCache
 from gateway.pruner import Pruner
-from gateway.store.memory import NoStore
+from gateway.state.memory import NoStore
 from tests.auto.driving import CACHED, UNCACHED, Client, burying, exchange, prose, wrapping
 from tests.conversations import FACT, QUESTION, SYSTEM, agent_run, assistant, history, user
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 import httpx
 import pytest
 
-from gateway.model import PromptCache
+from gateway.models.model import PromptCache
 from tests.auto.driving import Meter, burying, long_fact
 from tests.conversations import FACT, QUESTION, agent_run, assistant, user
 from tests.servers import eventually, running_gateway

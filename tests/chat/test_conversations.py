@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.text.passages import NOTICE
+from gateway.search.passages import NOTICE
 from tests.chat.asking import body, is_subsequence, tokens
 from tests.conversations import FACT, QUESTION, SYSTEM, assistant, chat, history, user
 from tests.upstreams import answering

@@ -4,12 +4,12 @@ from contextlib import contextmanager
 
 import pytest
 
+from gateway.apis import CHAT
 from gateway.config.policy import load_policy
-from gateway.config.store import StoreSettings
-from gateway.model import Model
+from gateway.config.settings import StoreSettings
+from gateway.models.model import Model
 from gateway.pruner import Order, Pruner
-from gateway.store.opening import open_store
-from gateway.wire.apis import CHAT
+from gateway.state.opening import open_store
 from tests.chat.asking import body
 from tests.conversations import SYSTEM, assistant, chat, user
 

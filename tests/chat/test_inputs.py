@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.text.passages import NOTICE
+from gateway.search.passages import NOTICE
 from tests.chat.asking import PRUNING, body, tokens
 from tests.conversations import QUESTION, SYSTEM, assistant, history, tool_round, user
 from tests.upstreams import text_of

@@ -8,10 +8,10 @@ import re
 import openai
 import pytest
 
+from gateway.apis.attachments import IMAGE
 from gateway.audit.packing import unpack_ranges
-from gateway.text.passages import GAP, NOTICE
-from gateway.text.tokens import count
-from gateway.wire.attachments import IMAGE
+from gateway.search.passages import GAP, NOTICE
+from gateway.search.tokens import count
 from tests.chat.asking import PRUNING, body, tokens
 from tests.chat.conftest import SMALL_WINDOW
 from tests.conversations import FACT, QUESTION, SYSTEM, agent_run, assistant, chat, history, tool_round, user

@@ -4,13 +4,13 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+from gateway.apis import CHAT
 from gateway.cli.main import app
 from gateway.config.files import SHIPPED
 from gateway.config.settings import load_config
 from gateway.errors import ConfigError, UnknownModel, WinnowError
+from gateway.models.known import known_model
 from gateway.pruner import Order
-from gateway.upstream.known import known_model
-from gateway.wire.apis import CHAT
 from tests.chat.asking import body
 from tests.conversations import chat
 

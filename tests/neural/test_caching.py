@@ -7,15 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from gateway.apis import CHAT
 from gateway.config.files import SHIPPED
 from gateway.config.policy import EncoderChoice, SummariserChoice, load_policy
 from gateway.conversation import Message
-from gateway.model import Model
+from gateway.models.model import Model
 from gateway.pruner import Order, Pruner
-from gateway.text.abstracts import SUMMARY_TTL, Abstracts, ModelSummariser
-from gateway.text.tokens import count
-from gateway.text.vectors import CachedEncoder
-from gateway.wire.apis import CHAT
+from gateway.search.components import CachedEncoder
+from gateway.search.summaries import SUMMARY_TTL, Abstracts, ModelSummariser
+from gateway.search.tokens import count
 from tests.conversations import SYSTEM, chat, history
 from tests.servers import eventually
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gateway.conversation import Call, Message
-from gateway.text.tokens import count
+from gateway.search.tokens import count
 from tests.conftest import need_module
 from tests.conversations import FACT, QUESTION, history
 
@@ -17,7 +17,7 @@ FILLER = " ".join(message["content"] for message in history(12))
 @pytest.fixture(scope="module")
 def neural():
     need_module("sentence_transformers", "neural")
-    from gateway.text import neural
+    from gateway.search import neural
 
     return neural
 
@@ -40,7 +40,7 @@ def condenser(neural):
 @pytest.fixture(scope="module")
 def recogniser():
     need_module("en_core_web_sm", "neural")
-    from gateway.text.spacy_entities import SpacyRecogniser
+    from gateway.search.spacy_entities import SpacyRecogniser
 
     return SpacyRecogniser("en_core_web_sm")
 

@@ -6,14 +6,14 @@ from itertools import pairwise
 
 import pytest
 
+from gateway.apis import CHAT
 from gateway.config.files import SHIPPED
 from gateway.config.policy import load_policy
-from gateway.model import Model
+from gateway.models.model import Model
+from gateway.policies.acm import Window
+from gateway.policies.notes import DIGEST_FRAME
 from gateway.pruner import Order
-from gateway.pruning.acm import Window
-from gateway.pruning.framing import DIGEST_FRAME
-from gateway.text.tokens import count
-from gateway.wire.apis import CHAT
+from gateway.search.tokens import count
 from tests.conversations import SYSTEM, agent_run, assistant, history, user
 
 NO_CACHE = Model(cache=None)

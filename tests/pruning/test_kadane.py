@@ -4,7 +4,7 @@ from statistics import fmean, pstdev
 import numpy as np
 import pytest
 
-from gateway.pruning.kadane import kadane_dial
+from gateway.policies.dycp import kadane_dial
 
 
 def spans(scores, tau=0.6, theta=1.0):

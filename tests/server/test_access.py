@@ -9,7 +9,7 @@ import yaml
 
 from gateway.config.settings import load_config
 from gateway.errors import ConfigError, Forbidden
-from gateway.server.access import Access
+from gateway.proxy.access import Access
 from tests.conversations import FACT, assistant, chat, user
 from tests.server.calls import CLIENT, HELLO, ask, code, post, saved
 from tests.servers import eventually, running_gateway

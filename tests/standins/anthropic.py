@@ -12,7 +12,7 @@ from functools import lru_cache
 from aiohttp import web
 
 from gateway.conversation import clean
-from gateway.text.tokens import count
+from gateway.search.tokens import count
 from tests.upstreams import ANSWER, chat_upstream, streaming
 
 BINDING_BETA = "thinking-binding-controls-2026-08-01"

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from aiohttp import web
 
 from gateway.conversation import clean
-from gateway.text.tokens import count
+from gateway.search.tokens import count
 from tests.standins.anthropic import Refusal, require
 from tests.upstreams import ANSWER, chat_upstream, failing, streaming
 

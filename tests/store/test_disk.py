@@ -9,9 +9,9 @@ from contextlib import closing
 import diskcache
 import pytest
 
-from gateway.store import buffered
-from gateway.store.buffered import BufferedStore
-from gateway.store.disk import DiskBackend
+from gateway.state import store as buffered
+from gateway.state.disk import DiskBackend
+from gateway.state.store import BufferedStore
 from tests.servers import eventually
 
 ITEMS = {f"static1:{number}": random.Random(number).randbytes(700) for number in range(300)}
@@ -20,7 +20,7 @@ ITEMS = {f"static1:{number}": random.Random(number).randbytes(700) for number in
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
     monkeypatch.setattr(buffered, "RETRY", 0.05)
-    monkeypatch.setattr("gateway.store.disk.WRITE_TIMEOUT", 0.05)
+    monkeypatch.setattr("gateway.state.disk.WRITE_TIMEOUT", 0.05)
 
 
 @pytest.fixture

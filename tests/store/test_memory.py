@@ -1,4 +1,4 @@
-from gateway.store.memory import Allowance, Memo, Recent
+from gateway.state.memory import Allowance, Memo, Recent
 
 
 def test_memos_that_share_an_allowance_forget_together():

@@ -10,10 +10,10 @@ import yaml
 from typer.testing import CliRunner
 
 from gateway.cli.main import app
-from gateway.config.store import StoreSettings
+from gateway.config.settings import StoreSettings
 from gateway.errors import ConfigError
-from gateway.store import buffered
-from gateway.store.opening import open_store
+from gateway.state import store as buffered
+from gateway.state.opening import open_store
 from tests.conftest import need_module, need_program
 from tests.conversations import assistant, chat, user
 from tests.server.calls import ask, saved
@@ -68,7 +68,7 @@ def test_the_cache_command_shows_each_kind_and_clears_them(settings, tmp_path):
 def test_clearing_redis_leaves_the_keys_of_others(server, tmp_path):
     import redis
 
-    from gateway.store.shared import RedisBackend
+    from gateway.state.redis import RedisBackend
 
     with redis.Redis.from_url(server.url) as client, closing(RedisBackend(server.url)) as backend:
         client.mset({"theirs": "a", "winnow:plan1:a": "b"})

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from gateway.store.memory import NoStore
-from gateway.text.analysis import Analyser
-from gateway.text.index import Index
-from gateway.text.lexicon import load_lexicon
-from gateway.text.relevance import WEIGHTS, relevance, signals
+from gateway.search.analysis import Analyser
+from gateway.search.index import Index
+from gateway.search.lexicon import load_lexicon
+from gateway.search.ranker import WEIGHTS, relevance, signals
+from gateway.state.memory import NoStore
 from tests.conversations import FACT, QUESTION, history
 
 

@@ -7,8 +7,8 @@ import httpx
 import pytest
 from aiohttp import web
 
-from gateway.upstream.catalog import Catalog
-from gateway.upstream.dispatch import Upstreams
+from gateway.models.catalog import Catalog
+from gateway.proxy.transports.dispatch import Upstreams
 from tests.conversations import assistant, chat, user
 from tests.servers import free_port, running_gateway, serving
 from tests.upstreams import answering, chat_upstream, failing
@@ -99,7 +99,7 @@ def test_a_server_that_starts_after_the_gateway_is_asked_once_it_is_up(configure
     async def windows():
         config = configure({"llama": {"base_url": f"http://127.0.0.1:{port}/llama/v1"}})
         upstreams, runner = Upstreams(config), web.AppRunner(self_hosted())
-        catalog, target = Catalog(upstreams), config.target("llama")
+        catalog, target = Catalog(upstreams.local.ask), config.target("llama")
         before = await catalog.describe(target)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", port).start()

@@ -94,7 +94,7 @@ def refuse(event, args):
         reached.append(args)
         raise OSError
 sys.addaudithook(refuse)
-from gateway.upstream.translated import load
+from gateway.proxy.transports.translated import load
 load().result()
 print(reached, "FROM_DOTENV" in os.environ, "fastuuid" in sys.modules)
 """

@@ -5,10 +5,10 @@ import pytest
 from gateway.config.files import SHIPPED
 from gateway.config.settings import load_config
 from gateway.errors import ConfigError, UnknownModel
-from gateway.model import LOCAL_CACHE
-from gateway.upstream import prices
-from gateway.upstream.hosts import provider_of
-from gateway.upstream.known import check_providers, known_model
+from gateway.models import prices
+from gateway.models.hosts import provider_of
+from gateway.models.known import check_providers, known_model
+from gateway.models.model import LOCAL_CACHE
 
 LOCAL = "http://127.0.0.1:1/v1"
 

@@ -8,8 +8,8 @@ import openai
 import pytest
 from aiohttp import web
 
-from gateway.upstream.http import HttpUpstream
-from gateway.upstream.listing import list_models
+from gateway.proxy.listing import list_models
+from gateway.proxy.transports.http import HttpUpstream
 from tests.servers import free_port, running_gateway, serving
 
 

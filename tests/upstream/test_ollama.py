@@ -4,7 +4,7 @@ import httpx
 import openai
 import pytest
 
-from gateway.text.passages import GAP
+from gateway.search.passages import GAP
 from tests.conftest import need_program
 from tests.conversations import FACT, QUESTION, SYSTEM, assistant, history, user
 from tests.ollama import MODEL, recorded, running_ollama

@@ -5,8 +5,8 @@ import pytest
 from aiohttp import web
 
 from gateway.errors import ConfigError, UpstreamError
-from gateway.text.tokens import count
-from gateway.upstream.dispatch import remote_models
+from gateway.proxy.transports.dispatch import remote_models
+from gateway.search.tokens import count
 from tests.upstreams import answering, chat_upstream, failing
 
 

@@ -3,8 +3,8 @@
 from functools import lru_cache
 from itertools import pairwise
 
-from gateway.text.passages import GAP, NOTICE
-from gateway.text.tokens import encoding
+from gateway.search.passages import GAP, NOTICE
+from gateway.search.tokens import encoding
 from tests.standins import anthropic, responses
 from tests.wire.formats import read_back
 from tests.wire.generated import INJECTION

@@ -6,7 +6,7 @@ This shares no code with gateway/wire, so that each is a check on the other.
 import json
 from dataclasses import dataclass, field
 
-from gateway.wire.apis import WIRES
+from gateway.apis import WIRES
 from tests.standins.anthropic import blocks_of, text, tool_use
 
 APIS = {wire.name: wire for wire in WIRES}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gateway.config.policy import load_policy
 from gateway.conversation import Rewrite
-from gateway.model import Model
+from gateway.models.model import Model
 from gateway.pruner import Order, Pruned
 from tests.wire.formats import APIS, encoded
 

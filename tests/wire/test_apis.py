@@ -5,12 +5,12 @@ import random
 
 import pytest
 
+from gateway.apis import CHAT
+from gateway.apis.base import Progress
+from gateway.apis.fields import MAX_MESSAGES
 from gateway.conversation import Edit, Rewrite
 from gateway.errors import ContextOverflow, InvalidRequest
-from gateway.model import Model, PromptCache
-from gateway.wire.apis import CHAT
-from gateway.wire.base import Progress
-from gateway.wire.fields import MAX_MESSAGES
+from gateway.models.model import Model, PromptCache
 from tests.conversations import SYSTEM, agent_run, history, tool_round, user
 from tests.upstreams import chunk
 from tests.wire.formats import APIS, TOOL, as_api, encoded

@@ -4,7 +4,7 @@ import zlib
 import pytest
 from PIL import Image
 
-from gateway.wire import attachments
+from gateway.apis import attachments
 from tests.conversations import user
 from tests.wire.formats import APIS, as_api, encoded
 from tests.wire.generated import b64, image, png, wav

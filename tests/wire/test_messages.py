@@ -2,11 +2,11 @@
 
 import pytest
 
+from gateway.apis import MESSAGES
+from gateway.apis.base import Progress
 from gateway.conversation import Edit
 from gateway.errors import ContextOverflow, InvalidRequest, Unauthorised, UnknownModel, UpstreamError
 from gateway.jsonio import loads
-from gateway.wire.apis import MESSAGES
-from gateway.wire.base import Progress
 from tests.conversations import assistant, history, user
 from tests.standins.anthropic import event, text, tool_use
 from tests.wire.formats import encoded

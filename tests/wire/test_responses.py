@@ -4,10 +4,10 @@ import random
 
 import pytest
 
+from gateway.apis import RESPONSES
+from gateway.apis.base import Progress
+from gateway.apis.responses import response_id
 from gateway.conversation import Edit
-from gateway.wire.apis import RESPONSES
-from gateway.wire.base import Progress
-from gateway.wire.responses import response_id
 from tests.conversations import assistant, history, user
 from tests.standins import responses
 from tests.standins.responses import called, event, reasoned, said

@@ -9,9 +9,9 @@ from dataclasses import replace
 import pytest
 
 from gateway.errors import ContextOverflow
-from gateway.model import Model, PromptCache
+from gateway.models.model import Model, PromptCache
 from gateway.pruner import Pruner
-from gateway.store.memory import NoStore
+from gateway.state.memory import NoStore
 from tests.conversations import SYSTEM, agent_run, assistant, chat, tool_round, user
 from tests.wire.checker import faults, must_keep, tokens
 from tests.wire.formats import APIS, TOOL, as_api, read_back

@@ -1,0 +1,117 @@
+"""What the pipeline needs of an API."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from gateway.conversation import Message, Rewrite
+from gateway.errors import WinnowError
+from gateway.jsonio import Fields
+from gateway.models.model import Usage
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Mark:
+    """A cache breakpoint: Anthropic's `cache_control`, or OpenAI's `prompt_cache_breakpoint`."""
+
+    field: str
+    value: Json
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Piece(Message):
+    """A message, with what a wire format needs to know of it without reading its source again."""
+
+    marks: tuple[Mark, ...] = ()
+    signed: bool = False
+    """It holds Claude's thinking, whose signature covers all that came before it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Marks:
+    """The client's own cache breakpoints."""
+
+    placed: Sequence[tuple[int, Mark]] = ()
+    """In the prompt's order, by message. Tools come before the first message and the request's own after the last."""
+    ttl: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    body: bytes
+    fields: Fields
+    model: str
+    messages: Sequence[Piece]
+    """At the grain of chat completions, whatever the API, so that a conversation gets the same plan in each."""
+    schemas: Sequence[bytes] = ()
+    """JSON that takes room in the prompt: tools and response formats."""
+    stream: bool = False
+    output: int | None = None
+    marks: Marks = Marks()
+    history_upstream: bool = False
+    """The provider holds or rewrites the history, so the messages go as they came."""
+    hides_usage: bool = False
+    """Its stream would report no usage unless Winnow asked."""
+    remedy: Literal["drop_block", "strip"] | None = None
+    """For signed thinking, once the upstream has refused the request without it."""
+
+    @property
+    def cache_ttl(self) -> float | None:
+        return self.marks.ttl
+
+    @property
+    def marks_cache(self) -> bool:
+        """The client sets cache breakpoints itself."""
+        return bool(self.marks.placed)
+
+    @property
+    def signed(self) -> bool:
+        return True in [message.signed for message in self.messages]
+
+
+@dataclass(slots=True)
+class Progress:
+    """What a stream has said so far."""
+
+    started: bool = False
+    """The first token has come."""
+    usage: Usage | None = None
+    complete: bool = False
+    """The answer is whole. Usage may follow, but a stream that closes cleanly now has not broken off."""
+    ended: bool = False
+    """The last event has come."""
+    failed: bool = False
+
+
+class Wire(Protocol):
+    name: str
+    path: str
+    """Below /v1, and below a route's `base_url`."""
+
+    def parse(self, body: bytes) -> Request:
+        """Raises InvalidRequest, naming the field."""
+
+    def render(self, request: Request, rewrite: Rewrite | None, model: str, ask_usage: bool) -> bytes:
+        """The very bytes that came, if nothing is to change."""
+
+    def headers(
+        self, request: Request, rewrite: Rewrite | None, model: str, own: Mapping[str, str]
+    ) -> Mapping[str, str]:
+        """The client's own, with any that the rendered body needs."""
+        return own
+
+    def mend(self, request: Request, rewrite: Rewrite | None, refusal: bytes) -> Request | None:
+        """The request to try next, if the upstream has refused something that Winnow may have caused."""
+
+    def usage(self, reply: bytes) -> Usage | None:
+        """Of a reply that was not streamed."""
+
+    def follow(self, event: bytes, progress: Progress) -> bool:
+        """Notes one server-sent event. True if it does nothing but report usage."""
+
+    def error(self, error: WinnowError) -> bytes: ...
+
+    def error_event(self, error: WinnowError) -> bytes:
+        """Ends a stream in a way that makes the API's own SDK raise."""

@@ -1,0 +1,54 @@
+"""DYCP: the spans of turns that are relevant to this question, in their original order."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gateway.conversation import Plan
+from gateway.policies.base import Job
+from gateway.policies.recent import recent
+from gateway.policies.selection import Selection
+from gateway.search.ranker import Scores, standardised
+
+
+def dycp(job: Job) -> Plan:
+    conversation, policy = job.conversation, job.policy
+    history = conversation.turns[:-1]
+    if conversation.total <= min(job.limit, policy.min_history):
+        return Plan.whole(conversation, "short")
+    if not history:
+        return recent(job)
+    selection, scores = Selection(job), job.features.turn_scores(history)
+    for span in kadane_dial(scores, policy.tau, policy.theta):
+        if not selection.add(range(history[span[0]].start, history[span[-1]].stop), "relevant"):
+            for turn in sorted(span, key=lambda turn: -scores[turn]):
+                selection.add(history[turn], "relevant")
+    by_message = np.zeros(len(conversation), np.float32)
+    by_message[history[0].start : history[-1].stop] = np.repeat(scores, list(map(len, history)))
+    return selection.plan("relevant spans", scores=by_message)
+
+
+def kadane_dial(scores: Scores, tau: float, theta: float) -> Iterator[range]:
+    """The best span always, then the best of what is left for as long as its gain reaches `theta`."""
+    gains: list[float] = (standardised(scores).astype(np.float64) - tau).tolist()
+    # Taking a span leaves a stretch on either side of it, and only those two need searching again.
+    stretches = [_best_span(gains, 0, len(gains))] if gains else []
+    while stretches:
+        _, start, stop, first, last = heapq.heappop(stretches)
+        yield range(start, stop)
+        for side in ((first, start), (stop, last)):
+            if side[0] < side[1] and -(best := _best_span(gains, *side))[0] >= theta:
+                heapq.heappush(stretches, best)
+
+
+def _best_span(gains: Sequence[float], first: int, last: int) -> tuple[float, int, int, int, int]:
+    """Kadane's algorithm on `gains[first:last]`. The span's gain is negated, to order a heap."""
+    best, span, running, start = -np.inf, (first, first), 0.0, first
+    for index in range(first, last):
+        if running <= 0:
+            running, start = 0.0, index
+        running += gains[index]
+        if running > best:
+            best, span = running, (start, index + 1)
+    return -best, *span, first, last

@@ -1,0 +1,83 @@
+"""Who may use the gateway. Every request passes these rules before it reaches a route."""
+
+import base64
+import ipaddress
+import re
+
+from gateway.config.keys import ADMIN_VARIABLE, CLIENTS_VARIABLE
+from gateway.config.settings import Config
+from gateway.conversation import digest
+from gateway.errors import ConfigError, Forbidden, Unauthorised
+from gateway.proxy.transports import keys
+
+# The first leaves the others free for the caller's own upstream key.
+KEY_HEADERS = ("x-winnow-key", *keys.KEY_HEADERS)
+ANONYMOUS = "anonymous"
+
+# A page can point a name of its own at 127.0.0.1, and then read the answers. It cannot do that with these.
+_LOCAL_HOST = re.compile(r"(?i)(127(\.\d+){3}|0\.0\.0\.0|\[::1?\]|([\w-]+\.)*localhost|host\.docker\.internal)(:\d+)?")
+_PROXIED = ("forwarded", "x-forwarded-for", "x-real-ip")
+# Desktop applications and editors send origins too, under schemes of their own.
+_WEB_ORIGINS = ("http:", "https:", "null")
+
+
+class Access:
+    def __init__(self, config: Config, address: str) -> None:
+        """`address` is the one that the gateway listens on."""
+        self._clients, self._admin, self._holds_keys = config.client_keys, config.admin_key, config.holds_keys
+        self._loopback = ipaddress.ip_address(address).is_loopback
+        if self._holds_keys and not self._loopback and not self._clients:
+            raise ConfigError(
+                f"{config.path} has routes that use the gateway's own upstream keys, which anyone who can reach "
+                f"{address} could spend. Set {CLIENTS_VARIABLE}=NAME=KEY,... for clients, or use --host 127.0.0.1."
+            )
+
+    def client(self, headers: dict[str, str]) -> str:
+        """The caller's name in the audit. The gateway's own keys are taken out of `headers`."""
+        name, own = None, ""
+        for header in KEY_HEADERS:
+            if header in headers:
+                key = _key(headers[header])
+                holder = self._clients.holder(key) if self._clients else None
+                if holder or header == KEY_HEADERS[0] or (self._admin and self._admin.holder(key)):
+                    name = name or holder
+                    del headers[header]
+                else:
+                    own = own or key
+        if name:
+            return name
+        if self._clients:
+            raise Unauthorised("This gateway needs one of its own keys, as the API key or in the header x-winnow-key.")
+        if _from_web_page(headers):
+            raise Forbidden(f"A web page cannot use this gateway without a gateway key. Set {CLIENTS_VARIABLE}.")
+        if self._holds_keys and not _LOCAL_HOST.fullmatch(headers.get("host", "")):
+            raise Forbidden(f"This gateway holds keys, so it answers only as localhost. Or set {CLIENTS_VARIABLE}.")
+        return f"key-{digest(own.encode()).hex()[:12]}" if own else ANONYMOUS
+
+    def check_admin(self, headers: dict[str, str]) -> None:
+        """A key that is set is needed on loopback too, where a reverse proxy may be speaking for anyone."""
+        if self._admin:
+            if not any(self._admin.holder(_key(headers[header])) for header in KEY_HEADERS if header in headers):
+                raise Unauthorised("This page needs the admin key, as a bearer token or as the password of any user.")
+            return
+        host = headers.get("host", "")
+        direct = _LOCAL_HOST.fullmatch(host) and not any(header in headers for header in _PROXIED)
+        if not (self._loopback and direct and headers.get("origin", f"http://{host}") == f"http://{host}"):
+            raise Forbidden(f"Anywhere but on loopback this page needs an admin key. Set {ADMIN_VARIABLE} and restart.")
+
+
+def _key(value: str) -> str:
+    scheme, _, rest = value.partition(" ")
+    if scheme.lower() == "basic":
+        try:
+            return base64.b64decode(rest).decode("latin-1").partition(":")[2]
+        except ValueError:
+            return value
+    return rest.strip() if scheme.lower() == "bearer" else value
+
+
+def _from_web_page(headers: dict[str, str]) -> bool:
+    if "origin" in headers:
+        return headers["origin"].lower().startswith(_WEB_ORIGINS)
+    # Images, scripts and links carry no origin.
+    return headers.get("sec-fetch-site") in ("cross-site", "same-site") and headers.get("sec-fetch-mode") != "cors"

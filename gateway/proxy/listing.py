@@ -1,0 +1,114 @@
+"""GET /v1/models."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+
+from fastapi import APIRouter, Request, Response
+
+from gateway import jsonio
+from gateway.config.routes import DEMO, Route, matcher, resolve
+from gateway.errors import WinnowError
+from gateway.models import prices
+from gateway.models.hosts import direct_url, local_url, provider_of
+from gateway.proxy.services import Services
+from gateway.proxy.transports.http import HttpUpstream
+from gateway.proxy.transports.keys import callers_key
+from gateway.proxy.transports.local import entries
+
+LIST_TIMEOUT = 5.0
+
+_KEY_PREFIXES = {
+    "openai": ("sk-proj-", "sk-svcacct-"),
+    "anthropic": ("sk-ant-",),
+    "openrouter": ("sk-or-",),
+    "gemini": ("AIza",),
+    "groq": ("gsk_",),
+    "xai": ("xai-",),
+}
+# Where providers that are otherwise reached through litellm keep a list in OpenAI's shape.
+_LISTS = {
+    "openai": "https://api.openai.com/v1",
+    "gemini": "https://generativelanguage.googleapis.com/v1beta/openai",
+    "mistral": "https://api.mistral.ai/v1",
+}
+_PUBLIC = ("openrouter",)
+
+Routes = Mapping[str, Route]
+
+
+async def list_models(http: HttpUpstream, routes: Routes, key: str | None) -> dict[str, Route]:
+    """Exact names, and globs expanded. An upstream that is down leaves out its own models and no others."""
+    sources = {_source(route): route for pattern, route in routes.items() if "*" in pattern}
+    lists = await asyncio.gather(*(_served(http, route, _key_for(route, routes, key)) for route in sources.values()))
+    served, models = dict(zip(sources, lists, strict=True)), {}
+    for pattern, route in routes.items():
+        for name in _expand(pattern, route, served[_source(route)]) if "*" in pattern else [pattern]:
+            if (target := resolve(routes, name)) and _source(target) == _source(route):
+                models[name] = route
+    return models
+
+
+def _source(route: Route) -> tuple[str | None, ...]:
+    return route.provider, route.base_url, route.api_key_env
+
+
+def _key_for(route: Route, routes: Routes, key: str | None) -> str | None:
+    """The caller has named no model, so its key goes only where it can be meant for: its issuer, or the only host."""
+    if route.holds_key or not key:
+        return None
+    if issuer := next((name for name, prefixes in _KEY_PREFIXES.items() if key.startswith(prefixes)), None):
+        return key if provider_of(route) == issuer else None
+    others = [other for other in routes.values() if other.provider != DEMO]
+    return key if all(_source(other) == _source(route) for other in others) else None
+
+
+async def _served(http: HttpUpstream, route: Route, key: str | None) -> list[str]:
+    """The upstream's own list, else the price map's."""
+    provider = provider_of(route)
+    url = direct_url(route, "/messages") or local_url(route) or (None if route.base_url else _LISTS.get(provider or ""))
+    if url and (key or route.api_key_env or local_url(route) or provider in _PUBLIC):
+        path, headers = "/models", {"authorization": f"Bearer {key}"} if key else {}
+        if provider == "anthropic":
+            path, headers = "/models?limit=1000", {"anthropic-version": "2023-06-01", "x-api-key": key or ""}
+        with suppress(WinnowError, TimeoutError):
+            async with asyncio.timeout(LIST_TIMEOUT):
+                listed = entries(await http.ask(route, url, path, headers=headers), "data")
+            if names := [entry["id"] for entry in listed if isinstance(entry.get("id"), str)]:
+                return [name.removeprefix("models/") for name in names] if provider == "gemini" else names
+    return await asyncio.to_thread(prices.names, provider) if provider and not local_url(route) else []
+
+
+def _expand(pattern: str, route: Route, served: list[str]) -> list[str]:
+    """The names that `pattern` would turn into those served."""
+    if route.upstream_model is None:
+        return list(filter(matcher(pattern).fullmatch, served))
+    if "*" not in route.upstream_model or pattern.count("*") > 1:
+        return []
+    return [pattern.replace("*", found[1]) for found in map(matcher(route.upstream_model).fullmatch, served) if found]
+
+
+router = APIRouter()
+
+
+@router.get("/v1/models")
+async def models(request: Request) -> Response:
+    services: Services = request.app.state.services
+    routes = await list_models(services.upstreams.http, services.config.routes, callers_key(request.headers))
+    return _json({"object": "list", "data": [_model(*item) for item in routes.items()], "has_more": False})
+
+
+@router.get("/v1/models/{name:path}")
+async def model(request: Request, name: str) -> Response:
+    services: Services = request.app.state.services
+    return _json(_model(name, services.config.target(name)))
+
+
+def _model(name: str, route: Route) -> dict[str, object]:
+    """OpenAI's fields, then Anthropic's: both APIs list their models at this path."""
+    openai = {"id": name, "object": "model", "created": 0, "owned_by": provider_of(route) or "upstream"}
+    return {**openai, "type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+
+
+def _json(value: object) -> Response:
+    return Response(jsonio.dumps(value), media_type="application/json")

@@ -1,0 +1,78 @@
+"""A call to an upstream, and its reply."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from gateway import jsonio
+from gateway.apis import CHAT, WIRES
+from gateway.apis.base import Wire
+
+Headers = Sequence[tuple[bytes, bytes]]
+
+JSON = (b"content-type", b"application/json")
+EVENTS = (b"content-type", b"text/event-stream")
+DONE = b"data: [DONE]\n\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Outbound:
+    path: str
+    """Below the route's `base_url`, with any query."""
+    headers: Mapping[str, str]
+    """The client's, by lower-case name. The upstream decides which of them to send on."""
+    body: bytes
+    method: str = "POST"
+
+    @property
+    def api(self) -> str:
+        """The path without its query."""
+        return self.path.partition("?")[0]
+
+    @property
+    def wire(self) -> Wire:
+        """Whose shape its errors have."""
+        return next((wire for wire in WIRES if self.path.startswith(wire.path)), CHAT)
+
+
+class Reply(Protocol):
+    """Reading raises UpstreamError if the upstream breaks off or goes quiet."""
+
+    status: int
+    headers: Headers
+    """Those that the client should see."""
+    streamed: bool
+    """The body is server-sent events."""
+
+    def chunks(self) -> AsyncIterator[bytes]: ...
+
+    async def read(self) -> bytes:
+        """The whole body, as often as it is asked for."""
+
+    def close(self) -> None:
+        """Cancels the call if it is still running."""
+
+
+@dataclass(slots=True)
+class WholeReply:
+    """A reply that is complete before anyone reads it."""
+
+    body: bytes
+    status: int = 200
+    headers: Headers = (JSON,)
+    streamed: bool = False
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        yield self.body
+
+    async def read(self) -> bytes:
+        return self.body
+
+    def close(self) -> None:
+        pass
+
+
+def event(data: Mapping[str, object]) -> bytes:
+    """A server-sent event. The Responses and Messages APIs name theirs after its `type`."""
+    name = b"event: %b\n" % str(data["type"]).encode() if "type" in data else b""
+    return b"%bdata: %b\n\n" % (name, jsonio.dumps(data))

@@ -1,0 +1,229 @@
+"""Providers with an API of their own, reached through litellm. Replies and errors have the client's API's shape."""
+
+import asyncio
+import logging
+import os
+import re
+import threading
+from collections.abc import AsyncIterator, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cache
+from typing import Any
+from urllib.parse import unquote
+
+import aiohttp
+
+from gateway import jsonio
+from gateway.apis import CHAT
+from gateway.apis.fields import event_data, reply_data
+from gateway.config.routes import Target
+from gateway.errors import ConfigError, ContextOverflow, InvalidRequest, UpstreamError, UpstreamTimeout, WinnowError
+from gateway.proxy.transports.arguments import arguments, settings
+from gateway.proxy.transports.base import DONE, EVENTS, JSON, Headers, Outbound, Reply, WholeReply, event
+from gateway.proxy.transports.keys import without_key
+
+_RELAYED = re.compile(r"retry-after(-ms)?|x-should-retry|(x-)?request-id|x-amzn-requestid|(x|anthropic)-ratelimit-.*")
+_PREFIXES = re.compile(r"^((litellm\.)?\w+(Error|Exception|Timeout)\w*( \w+Error)?(:| -) )+")
+_SUFFIXES = re.compile(r"\nTraceback|\. Handle with `litellm")
+_CODES = {401: "invalid_api_key", 403: "permission_denied", 404: "not_found", 429: "rate_limit_exceeded"}
+_STATUSES = {
+    "invalid_request_error": 400,
+    "authentication_error": 401,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "request_too_large": 413,
+    "rate_limit_error": 429,
+    "overloaded_error": 529,
+}
+
+
+class ErrorEvent(Exception):
+    """A refusal that litellm has already turned into an event of the Messages API."""
+
+    def __init__(self, error: Mapping[str, str]) -> None:
+        self.message, self.status_code = error.get("message", ""), _STATUSES.get(error.get("type", ""), 500)
+
+
+def relayed(headers: Mapping[str, object] | None) -> Headers:
+    """Those of the provider's headers that a client's SDK acts on."""
+    named = {name.lower().removeprefix("llm_provider-"): str(value) for name, value in (headers or {}).items()}
+    return [(name.encode(), value.encode()) for name, value in named.items() if _RELAYED.fullmatch(name)]
+
+
+def headers_of(raised: Exception) -> Headers:
+    response = getattr(raised, "response", None)
+    return relayed(getattr(raised, "litellm_response_headers", None) or getattr(response, "headers", None))
+
+
+def failure(raised: Exception, target: Target, key: str | None) -> WinnowError:
+    """An UpstreamError if the provider gave no answer, else its refusal with its status."""
+    causes, status = list(_causes(raised)), getattr(raised, "status_code", None)
+    kinds = {type(cause).__name__ for cause in causes}
+    if "Timeout" in kinds or any(isinstance(cause, TimeoutError) for cause in causes):
+        return UpstreamTimeout(f"{target.provider} did not answer in time. Its route's `timeout` sets how long.")
+    if any(isinstance(cause, aiohttp.ClientError) for cause in causes) or not isinstance(status, int) or status < 400:
+        return UpstreamError(f"The call to {target.provider} failed or broke off ({type(causes[-1]).__name__}).")
+    message = without_key(_words(str(getattr(raised, "message", raised))).encode(errors="replace"), key).decode()
+    if "ContextWindowExceededError" in kinds:
+        return ContextOverflow(message)
+    error = WinnowError(message)
+    error.status, error.code = status, _CODES.get(status, InvalidRequest.code if status < 500 else UpstreamError.code)
+    return error
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _words(message: str) -> str:
+    """litellm puts the provider's whole JSON body between notes of its own."""
+    text = _PREFIXES.sub("", _SUFFIXES.split(message)[0])
+    match reply_data(text[text.find("{") : text.rfind("}") + 1].encode(errors="replace")):
+        case {"error": {"message": str(words)}} | {"message": str(words)}:
+            return words
+    return text
+
+
+# Without these litellm loads .env, and fetches its price map and its list of beta headers, as it is imported.
+_ENVIRONMENT = {
+    "LITELLM_MODE": "PRODUCTION",
+    "LITELLM_OFFLINE_MODE": "true",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+}
+# litellm leaves out what a provider does not support. Without one of these the answer would be to another question.
+_ESSENTIAL = {"tools": [], "response_format": {"type": "text"}, "n": 1, "logprobs": False, "audio": None}
+
+
+@cache
+def load() -> Future[Any]:
+    """Starts importing litellm, which takes seconds, in a thread that does not hold up an exit."""
+    loaded: Future[Any] = Future()
+    loaded.set_running_or_notify_cancel()  # So that one impatient client cannot cancel it for all.
+
+    def run() -> None:
+        try:
+            os.environ.update(_ENVIRONMENT)
+            import litellm
+
+            litellm.drop_params = litellm.suppress_debug_info = litellm.disable_hf_tokenizer_download = True
+            logging.getLogger("LiteLLM").disabled = True  # It quotes requests.
+            loaded.set_result(litellm)
+        except Exception as error:
+            loaded.set_exception(ConfigError(f"litellm cannot be imported ({error}). Reinstall winnow-gateway."))
+
+    threading.Thread(target=run, name="litellm", daemon=True).start()
+    return loaded
+
+
+async def send(target: Target, call: Outbound) -> Reply:
+    (function, fields), own = arguments(target, call), settings(target, call)
+    litellm = load().result() if load().done() else await asyncio.wrap_future(load())
+    _check(litellm, target, function, fields)
+    for name in fields.keys() & {"response_id", "previous_response_id"}:
+        fields[name] = _providers_id(fields[name], name)
+    try:
+        result = await getattr(litellm, function)(**fields, **own)
+        headers = relayed((getattr(result, "_hidden_params", None) or {}).get("additional_headers"))
+        if not hasattr(result, "__aiter__"):
+            return WholeReply(jsonio.dumps(_plain(result)), headers=[JSON, *headers])
+        stream = _Stream(result, [EVENTS, *headers], target, own["api_key"], DONE if call.wire is CHAT else b"")
+        await stream.open()
+        return stream
+    except Exception as raised:
+        error, headers = failure(raised, target, own["api_key"]), headers_of(raised)
+        if isinstance(error, UpstreamError):
+            raise error from None
+        return WholeReply(call.wire.error(error), error.status, [JSON, *headers])
+
+
+async def close() -> None:
+    if load.cache_info().currsize and load().done() and not load().exception():
+        await load().result().close_litellm_async_clients()
+
+
+def _check(litellm: Any, target: Target, function: str, fields: Mapping[str, Any]) -> None:
+    provider = target.provider or ""
+    wanted = [name for name, default in _ESSENTIAL.items() if fields.get(name, default) != default]
+    if wanted and function == "acompletion":
+        supported = litellm.get_supported_openai_params(target.model, provider) or wanted
+        if name := next((name for name in wanted if name not in supported), None):
+            raise InvalidRequest(f"The model {target.name!r} does not support '{name}'.", name)
+    stored = fields.keys() & {"response_id", "previous_response_id", "conversation"}
+    if stored and not litellm.utils.ProviderConfigManager.get_provider_responses_api_config(provider, target.model):
+        raise InvalidRequest(f"{provider} stores no responses. Send the whole conversation in 'input'.", min(stored))
+
+
+def _providers_id(response_id: object, param: str) -> str:
+    """litellm wraps an id together with a provider's name, and would take the client's word for that provider."""
+    from litellm.responses.utils import ResponsesAPIRequestUtils
+
+    bare = unquote(str(response_id))
+    while (inner := ResponsesAPIRequestUtils.decode_responses_api_response_id(bare)["response_id"]) != bare:
+        bare = inner
+    if not re.fullmatch(r"[\w-]+", bare, re.ASCII):
+        raise InvalidRequest(f"Invalid '{param}': this is not the id of a response.", param)
+    return bare
+
+
+class _Stream:
+    status = 200
+    streamed = True
+
+    def __init__(self, source: Any, headers: Headers, target: Target, key: str | None, end: bytes) -> None:
+        self.headers, self._source, self._target, self._key, self._end = headers, source, target, key, end
+        self._items, self._first = aiter(source), b""
+        self._closing: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        """For some providers litellm makes the call only when it is read, and a refusal must keep its status."""
+        try:
+            self._first = _event(await anext(self._items))
+            if event_data(self._first).get("type") == "message_start":  # Which litellm may have made up.
+                self._first += (second := _event(await anext(self._items)))
+                if error := event_data(second).get("error"):
+                    raise ErrorEvent(error)
+        except BaseException:
+            self.close()
+            raise
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        yield self._first
+        try:
+            async for item in self._items:
+                yield _event(item)
+        except Exception as raised:
+            error = failure(raised, self._target, self._key)
+            raise (error if isinstance(error, UpstreamError) else UpstreamError(str(error))) from None
+        yield self._end
+
+    async def read(self) -> bytes:
+        return b"".join([chunk async for chunk in self.chunks()])
+
+    def close(self) -> None:
+        self._closing = self._closing or asyncio.create_task(self._close())
+
+    async def _close(self) -> None:
+        with suppress(Exception):
+            await self._source.aclose()
+
+
+def _plain(value: Any) -> Any:
+    return value.model_dump(mode="json", warnings=False) if hasattr(value, "model_dump") else value
+
+
+def _event(item: Any) -> bytes:
+    if isinstance(item, bytes | str):
+        return item if isinstance(item, bytes) else item.encode()
+    data = item.model_dump(mode="json", exclude_none=True, warnings=False) if hasattr(item, "model_dump") else item
+    if data.get("object") == "chat.completion.chunk":
+        # OpenAI's usage chunk has no choices, and each other chunk a `finish_reason`, if only null.
+        choices = [{"finish_reason": None, **choice} for choice in data["choices"]]
+        empty = "usage" in data and not any(choice["delta"] or choice["finish_reason"] for choice in choices)
+        data["choices"] = [] if empty else choices
+    return event(data)

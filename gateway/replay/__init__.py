@@ -1,0 +1,1 @@
+"""Conversations from files, run through a policy with nothing sent anywhere."""

@@ -1,0 +1,131 @@
+"""What is computed once for a message and kept: its size, its cues, its terms and its embedding."""
+
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gateway.conversation import Message, Span
+from gateway.search import lexicon, tokens
+from gateway.search.cues import LABEL, Cue, cues
+from gateway.search.index import HEADER, IN_LABEL, MAX_COUNT, TERM_SHIFT, Analysis, Index
+from gateway.search.lexicon import NO_TERM, Lexicon, load_lexicon
+from gateway.state.memory import Cached, Memo, Recent
+from gateway.state.store import Store
+
+_KIND = f"static1.{lexicon.VERSION}"
+# An assistant says what kind of reply it gives at the start; a user's instruction can be anywhere.
+_CUED_REPLY = 600
+# Analysing a message costs as much as this many more characters would.
+_PER_MESSAGE = 100
+# A turn's few new lines are seldom in the store, and asking it takes as long as analysing this many characters.
+_WORTH_LOOKING = 2000
+# Enough for about twenty conversations of 100k tokens, or forty of 20k.
+_INDEX_BYTES = 48 * 2**20
+# A conversation's index is looked for under this many of its first texts.
+_OPENING = 6
+
+
+class Analyser:
+    def __init__(self, store: Store, folder: Path) -> None:
+        self._folder, self._loading = folder, threading.Lock()
+        self._lexicon: Lexicon | None = None
+        self._records = Cached(store, _KIND, capacity=0)
+        self._analyses: Memo[bytes, Analysis] = Memo(12 * 2**20, lambda a: len(a.postings) + HEADER.itemsize)
+        self._sizes: Memo[bytes, int] = Memo(2**21, lambda size: 0)
+        self._indexes: Recent[tuple[Analysis, ...], Index] = Recent(_INDEX_BYTES, lambda index: index.bytes)
+        self.instructions: Memo[bytes, tuple[tuple[Span, ...], int]] = Memo(2**20, lambda cut: 100 * len(cut[0]))
+        """For a long message, where its lasting instructions are, and their tokens."""
+        self.digests: Memo[tuple[object, ...], tuple[str, str, int]] = Memo(2**21, lambda tiers: 4 * tiers[2])
+        """For stretches of a conversation, their entities, their summary and the tokens of both."""
+
+    @property
+    def lexicon(self) -> Lexicon:
+        with self._loading:
+            self._lexicon = self._lexicon or load_lexicon(self._folder)
+        return self._lexicon
+
+    @cached_property
+    def blank(self) -> Analysis:
+        return self.describe([""])[0]
+
+    @property
+    def ready(self) -> bool:
+        return self._lexicon is not None
+
+    def unseen(self, messages: Sequence[Message]) -> int:
+        """How many characters of these this process has yet to analyse."""
+        return sum(
+            len(messages[i].text) + _PER_MESSAGE for i in self._analyses.gaps([message.key for message in messages])
+        )
+
+    def sizes(self, messages: Sequence[Message]) -> list[int]:
+        """For a conversation that will not be searched."""
+        return self._sizes.fill([m.key for m in messages], lambda gaps: [tokens.size(messages[i]) for i in gaps])
+
+    def analyse(self, messages: Sequence[Message]) -> list[Analysis]:
+        def fetch(gaps: list[int]) -> list[Analysis]:
+            new = [messages[i] for i in gaps]
+            keys, look = [m.key for m in new], sum(len(m.text) + _PER_MESSAGE for m in new) > _WORTH_LOOKING
+            records = self._records.fill(keys, lambda unseen: self._compute([new[i] for i in unseen]), look)
+            return list(map(Analysis.unpack, records))
+
+        return self._analyses.fill([message.key for message in messages], fetch)
+
+    def index(self, texts: list[Analysis]) -> Index:
+        """Extends the index of the conversation's previous turn, if this process still has it."""
+        opening = tuple(texts[:_OPENING])
+        earlier = self._indexes.get(opening)
+        index = earlier if earlier and earlier.texts == texts else Index(self.lexicon, texts, earlier)
+        self._indexes.put(opening, index)
+        return index
+
+    def describe(self, texts: Sequence[str]) -> list[Analysis]:
+        """For text that is no message, such as a question's own words or a passage. Nothing is stored."""
+        parts = [Message.of("user", text) for text in texts]
+        return self._analyses.fill(
+            [part.key for part in parts],
+            lambda gaps: list(map(Analysis.unpack, self._compute([parts[i] for i in gaps]))),
+        )
+
+    def _compute(self, messages: Sequence[Message]) -> list[bytes]:
+        words, ids = self.lexicon, [tokens.encode(message.text) for message in messages]
+        postings, bounds = _postings(words, ids, [tokens.encode(_label(message)) for message in messages])
+        terms, spans = postings >> TERM_SHIFT, list(map(slice, bounds, bounds[1:]))
+        weights = words.weights[terms] * np.sqrt(postings & MAX_COUNT, dtype=np.float32)
+        sums = np.array([weights[span] @ words.vectors(terms[span]) for span in spans])
+        head = np.empty(len(messages), HEADER)
+        head["size"] = [len(own) + tokens.beside_text(message) for message, own in zip(messages, ids, strict=True)]
+        head["cues"] = list(map(_cues, messages))
+        head["postings"] = [span.stop - span.start for span in spans]
+        head["vector"] = np.rint(sums * (127 / np.maximum(np.sqrt(np.vecdot(sums, sums))[:, None], 1)))
+        return [own.tobytes() + postings[span].tobytes() for own, span in zip(head, spans, strict=True)]
+
+
+def _label(message: Message) -> str:
+    found = LABEL.match(message.content)
+    return f" {message.name} {found[0] if found else ''}" if found or message.name else ""
+
+
+def _cues(message: Message) -> int:
+    if message.role == "user":
+        return cues(message.content) | Cue.USER
+    return cues(message.content[:_CUED_REPLY]) if message.role == "assistant" else 0
+
+
+def _postings(
+    words: Lexicon, texts: Sequence[NDArray[np.uint32]], labels: Sequence[NDArray[np.uint32]]
+) -> tuple[NDArray[np.uint32], list[int]]:
+    """Of all the texts in one sort, and where each text's begin."""
+    owners = np.arange(len(texts) + 1, dtype=np.int64) << 32
+    ids = list(chain(texts, labels))
+    pairs = np.concatenate([owners[:-1]] * 2).repeat(list(map(len, ids))) | words.term[np.concatenate(ids)]
+    labelled = pairs[sum(map(len, texts)) :]
+    pairs, counts = np.unique(np.concatenate([pairs, owners[:-1] | NO_TERM]), return_counts=True)
+    postings = (pairs << TERM_SHIFT | np.minimum(counts, MAX_COUNT)).astype(np.uint32)
+    postings[np.searchsorted(pairs, labelled)] |= IN_LABEL
+    return postings, np.searchsorted(pairs, owners).tolist()

@@ -1,0 +1,114 @@
+"""From a policy's choices to loaded components."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gateway.config.policy import Component, EncoderChoice, EntitiesChoice, Policy, SummariserChoice
+from gateway.conversation import digest
+from gateway.errors import ConfigError
+from gateway.search.analysis import Analyser
+from gateway.search.entities import PatternRecogniser
+from gateway.search.interfaces import Components, Encoder, Recogniser, RemoteModels
+from gateway.search.summaries import Abstracts, ExtractiveSummariser, ModelSummariser
+from gateway.state.memory import Cached, Locks
+from gateway.state.store import Store
+
+# A history is stored this many passages at a time, so the request after one that ran out of time takes up its work.
+_STRETCH = 128
+
+
+class CachedEncoder:
+    def __init__(self, encoder: Encoder, store: Store) -> None:
+        self.name, self._encoder = encoder.name, encoder
+        self._vectors, self._computing = Cached(store, "vector1"), Locks()
+
+    def passages(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        rows = [row for at in range(0, len(texts), _STRETCH) for row in self._stretch(texts[at : at + _STRETCH])]
+        return np.frombuffer(b"".join(rows), "<f4").reshape(len(texts), -1)
+
+    def query(self, text: str) -> NDArray[np.float32]:
+        return self._encoder.query(text)
+
+    def _stretch(self, texts: Sequence[str]) -> list[bytes]:
+        def compute(gaps: list[int]) -> list[bytes]:
+            return [row.tobytes() for row in self._encoder.passages([texts[i] for i in gaps]).astype("<f4")]
+
+        keys = tuple(digest(self.name.encode(), text.encode()) for text in texts)
+        with self._computing[keys]:
+            return self._vectors.fill(keys, compute)
+
+
+C = TypeVar("C", bound=Component)
+M = TypeVar("M")
+
+_INSTALL = "pip install 'winnow-gateway[neural]' (in a checkout: scripts/setup neural)"
+
+
+class ComponentLoader:
+    def __init__(self, analyser: Analyser, store: Store, remote: RemoteModels | None) -> None:
+        self._store, self._remote = store, remote
+        self._light = Components(None, ExtractiveSummariser(analyser), PatternRecogniser())
+        self._loaded: dict[Component, Any] = {}
+        self._loading = Locks()
+
+    def load(self, policy: Policy, scope: bytes = b"") -> Components:
+        """Each model loads once, however many policies name it. Stored summaries are not shared between scopes."""
+        light = self._light
+        if policy.light:
+            return light
+        # spaCy's pipeline comes first: it is the likeliest to be missing, and the others take long to download.
+        recogniser = self._once(policy, policy.entities, _recogniser)
+        encoder = self._once(policy, policy.encoder, self._encoder)
+        abstracts = self._once(policy, policy.summariser, self._abstracts)
+        summariser = ModelSummariser(abstracts, scope) if abstracts else light.summariser
+        return Components(encoder, summariser, recogniser or light.recogniser)
+
+    def _once(self, policy: Policy, choice: C, build: Callable[[C], M]) -> M | None:
+        if choice.light:
+            return None
+        with self._loading[choice]:
+            if choice not in self._loaded:
+                try:
+                    self._loaded[choice] = build(choice)
+                except Exception as error:
+                    raise ConfigError(f"policy '{policy.name}': {_remedy(choice, error)}") from None
+        return cast("M", self._loaded[choice])
+
+    def _encoder(self, choice: EncoderChoice) -> Encoder:
+        if choice.kind == "remote":
+            remote = self._routes().encoder(choice.model, choice.query_prefix or "", choice.passage_prefix or "")
+            return CachedEncoder(remote, self._store)
+        from gateway.search.neural import BiEncoder
+
+        return CachedEncoder(BiEncoder(choice.model, choice.query_prefix, choice.passage_prefix), self._store)
+
+    def _abstracts(self, choice: SummariserChoice) -> Abstracts:
+        if choice.kind == "remote":
+            return Abstracts(self._routes().condenser(choice.model), self._store)
+        from gateway.search.neural import Seq2SeqCondenser
+
+        return Abstracts(Seq2SeqCondenser(choice.model), self._store)
+
+    def _routes(self) -> RemoteModels:
+        if self._remote is None:
+            raise ConfigError("a remote model is reached through the server's routes; use `winnow serve`")
+        return self._remote
+
+
+def _recogniser(choice: EntitiesChoice) -> Recogniser:
+    from gateway.search.spacy_entities import SpacyRecogniser
+
+    return SpacyRecogniser(choice.model)
+
+
+def _remedy(choice: Component, error: Exception) -> str:
+    cause = str(error).strip().partition("\n")[0]
+    if isinstance(error, ConfigError):
+        return str(error)
+    if isinstance(error, ImportError):
+        return f"kind '{choice.kind}' needs the `neural` extra ({cause}). Install it: {_INSTALL}"
+    fetch = "python -m spacy download" if choice.kind == "spacy" else "hf download"
+    return f"cannot load '{choice.model}'. Check the name or folder, and fetch it with: {fetch} {choice.model}\n{cause}"

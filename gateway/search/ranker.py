@@ -1,0 +1,132 @@
+"""How likely each text is to hold what a question needs: a logistic model over lexical and embedding signals."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gateway.search.cues import Cue
+from gateway.search.index import NEAR, Floats, Index, Matches, rarity
+
+Scores = Floats
+
+# Fitted by bench/fit_weights.py on LoCoMo, LongMemEval and PrefEval.
+WEIGHTS = {
+    "bias": -4.51,
+    "bm25": 0.06,
+    "dense_gap": 2.28,
+    "topical": 0.37,
+    "around": 1.62,
+    "around_gap": 3.52,
+    "section_gap": 2.54,
+    "label": 2.02,
+    "rare_label": 1.24,
+    "answers_match": 0.24,
+    "length": -0.89,
+    "long": -1.21,
+    "long_match": 0.2,
+    "person": 1.99,
+    "person_match": 0.37,
+    "novelty": 0.67,
+    "preference": 1.71,
+    "personal": 0.46,
+    "dated": 0.75,
+    "request": -0.28,
+    "question": -0.36,
+}
+# A text counts towards a term's frequency if it has a term this much nearer than `NEAR`.
+_COUNTED = 0.2
+LONG_MESSAGE = 120
+SHORT_STATEMENT = 60
+
+
+@dataclass(frozen=True)
+class Relevance:
+    odds: Scores
+    """Log-odds that the text is needed."""
+    match: Scores
+    """A z-score of how well it matches, whatever its length and its author."""
+    coverage: Scores
+    """The share of the question that it has words for."""
+
+    def joined(self, other: "Relevance") -> "Relevance":
+        pairs = (self.odds, other.odds), (self.match, other.match), (self.coverage, other.coverage)
+        return Relevance(*(np.maximum(*pair) for pair in pairs))
+
+
+def standardised(scores: Scores) -> Scores:
+    """z-scores. Equal scores are all average."""
+    centred = scores - scores.sum() / max(len(scores), 1)
+    spread = float(centred @ centred / max(len(scores), 1)) ** 0.5
+    return centred / spread if spread > 1e-6 else np.zeros_like(scores)
+
+
+def by_encoder(cosines: Scores, light: Relevance | None) -> Relevance:
+    """From a bi-encoder's cosines, alone or with the light signals. Either can make a text likely."""
+    match = standardised(cosines)
+    odds, coverage = 1.5 * match - 7, np.clip(match / 5, 0, 1)
+    if light is None:
+        return Relevance(odds, match, coverage.astype(np.float32))
+    both = standardised(match + light.match)
+    return Relevance(np.logaddexp(odds, light.odds), both, np.maximum(coverage, light.coverage))
+
+
+def _widened(rows: Floats, step: int) -> Floats:
+    """Each column becomes the greatest of itself and those `step` to either side."""
+    wide = rows.copy()
+    np.maximum(wide[:, step:], rows[:, :-step], out=wide[:, step:])
+    np.maximum(wide[:, :-step], rows[:, step:], out=wide[:, :-step])
+    return wide
+
+
+def signals(index: Index, found: Matches) -> dict[str, Floats]:
+    weights, sizes, cues = found.weights, index.sizes, index.cues
+    # BM25, where a near term counts for part of an exact one, in the text and in the document frequency.
+    rare = weights * rarity((found.nearest > _COUNTED).sum(axis=1), len(index))
+    saturated = found.mass / (found.mass + (0.1 + sizes * (0.3 * len(index) / sizes.sum())))
+    bm25, dense = standardised(rare @ saturated), standardised(found.dense)
+    match = standardised(bm25 + dense)
+    # An answer is often split from the words that name it, a message or a few turns away.
+    close = _widened(_widened(found.nearest, 1), 1)
+    around, section = weights @ close, weights @ _widened(_widened(close, 3), 3)
+    centred = found.cosines - found.cosines.sum(axis=1, keepdims=True) / len(index)
+    spreads = 4 * np.sqrt(np.vecdot(centred, centred) / len(index))[:, None] + 1e-6
+    topical = weights @ np.maximum(np.minimum(centred / spreads, 1), found.exact)
+
+    def cued(cue: int) -> Floats:
+        return np.asarray(cues & cue > 0, np.float32)
+
+    user, asks, length, good = cued(Cue.USER), cued(Cue.QUESTION), np.log(sizes), np.maximum(match, 0)
+    # Where one side writes briefly and the other at length, the brief one is a person telling facts to an assistant.
+    users = max(float(user.sum()), 1)
+    ratio = float(sizes @ (1 - user) + 1) / max(len(index) - users, 1) / (float(sizes @ user + 1) / users)
+    person = user * min(max(np.log(ratio), 0), 1)
+    return {
+        "bias": np.ones_like(sizes),
+        "bm25": bm25,
+        "dense_gap": found.dense - found.dense.max(),
+        "topical": standardised(topical),
+        "around": around,
+        "around_gap": around - around.max(),
+        "section_gap": section - section.max(),
+        "label": found.labelled[0] / max(found.labelled[0].max(), 1e-6),
+        "rare_label": found.labelled[1] / max(found.labelled[1].max(), 3),
+        "answers_match": np.concatenate([np.zeros(1, np.float32), (good * asks)[:-1]]),
+        "length": length,
+        "long": np.maximum(length - np.float32(np.log(LONG_MESSAGE)), 0),
+        "long_match": np.minimum(match, 3) * (length - 3.5),
+        "person": person,
+        "person_match": person * good,
+        "novelty": np.log1p(index.novelty),
+        "preference": user * cued(Cue.PREFERENCE | Cue.STANDING) * (1 - asks) * (sizes < SHORT_STATEMENT),
+        "personal": cued(Cue.PERSONAL),
+        "dated": cued(Cue.DATED),
+        "request": cued(Cue.REQUEST),
+        "question": asks,
+    }
+
+
+def relevance(index: Index, found: Matches) -> Relevance:
+    values = signals(index, found)
+    odds = np.array(list(WEIGHTS.values()), np.float32) @ np.array([values[name] for name in WEIGHTS], np.float32)
+    match = standardised(values["bm25"] + standardised(found.dense))
+    return Relevance(odds, match, found.weights @ found.nearest / (1 - NEAR))
