@@ -31,7 +31,7 @@ from gateway.audit.record import record
 from gateway.config.policy import load_policy
 from gateway.config.settings import AuditSettings
 from gateway.models.model import Model, PromptCache, Usage
-from gateway.pruner import Order, Pruner
+from gateway.pruner import Options, Pruner
 from gateway.state.memory import NoStore
 from tests.servers import running_gateway, winnow
 
@@ -45,7 +45,7 @@ def real_facts(home, messages):
     pruner, policy = Pruner(NoStore(), home / "cache"), load_policy("auto", home)
     whole = CHAT.parse(json.dumps({"model": "m", "messages": messages}).encode())
     for length in (index + 1 for index, message in enumerate(messages) if message["role"] == "user"):
-        pruned = pruner.prune(Order(replace(whole, messages=whole.messages[:length]), policy, MODEL, time=length))
+        pruned = pruner.plan(replace(whole, messages=whole.messages[:length]), Options(policy, MODEL, time=length))
         prompt, cached = pruned.plan.tokens, pruned.ledger.shared(pruned.plan)[1]
         reported = {
             "prompt_tokens": prompt,

@@ -182,6 +182,14 @@ class Note:
 
 
 @dataclass(frozen=True, slots=True)
+class Ask:
+    """What a model asked to be shown: messages by their numbers, or whatever matches some words."""
+
+    ranges: tuple[range, ...] = ()
+    words: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     """What is forwarded, and why. Rendering, the audit record and `explain` all read this one value."""
 
@@ -195,6 +203,10 @@ class Plan:
     """Indexes of messages, under the reason each was kept or quoted for."""
     scores: Any = ()
     """Relevance to the question, for each message: a sequence or an array of floats."""
+    tag: str = ""
+    """The name of the tag in which the prompt invites the model to ask. Empty if it holds no invitation."""
+    withdrawn: bool = False
+    """A line at the prompt's end takes the invitation back for this call."""
 
     @classmethod
     def whole(cls, conversation: Conversation, reason: str) -> "Plan":

@@ -54,6 +54,10 @@ class Request:
     """The provider holds or rewrites the history, so the messages go as they came."""
     hides_usage: bool = False
     """Its stream would report no usage unless Winnow asked."""
+    can_ask: bool = True
+    """The reply is free text that the gateway may take as an ask, and follow with another call."""
+    compacts: bool = False
+    """The API itself says that the client wants a summary to stand for its history."""
     remedy: Literal["drop_block", "strip"] | None = None
     """For signed thinking, once the upstream has refused the request without it."""
 

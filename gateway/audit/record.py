@@ -75,6 +75,13 @@ class Record(Struct, kw_only=True, omit_defaults=True):
     usage: dict[str, Any] | None
     plan: Outline | None
     lost: int = 0
+    session: str | None = None
+    asks: int = 0
+    asked: str = ""
+    discarded_tokens: int = 0
+    discarded_cost: float = 0.0
+    rereads: int = 0
+    blame: str | None = None
     text: Text | None = None
 
     @property

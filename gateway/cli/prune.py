@@ -30,7 +30,7 @@ def prune(
         for entry, terms in zip(entries, each_terms, strict=True):
             chosen = policies[policy or terms.target.policy]
             try:
-                pruned = pruner.prune(terms.order(entry.request, chosen, time=0))
+                pruned = pruner.plan(entry.request, terms.options(chosen, time=0))
             except InvalidRequest as error:
                 raise InvalidRequest(f"{entry.place}: {error}") from None
             pruner.settle(pruned, None)

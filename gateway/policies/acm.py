@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from gateway.conversation import Conversation, Plan
-from gateway.policies.base import Job
+from gateway.policies.base import Context, Decision
 from gateway.policies.notes import DIGEST_FRAME, digest_note
 from gateway.policies.selection import Selection
 
@@ -49,32 +49,32 @@ class Window:
         return max(0, int((1 - self.threshold) * self.ms_max) - self.sm_limit - DIGEST_FRAME) // 2
 
 
-def acm(job: Job) -> Plan:
-    conversation, policy, ms_max = job.conversation, job.policy, job.limit
+def acm(context: Context) -> Decision:
+    conversation, policy, ms_max = context.conversation, context.policy, context.limit
     sm_limit = policy.summary_tokens or int(ms_max * SUMMARY_SHARE)
     window = Window(ms_max, sm_limit, policy.threshold, max(1, sm_limit // policy.summary_tokens_per_turn))
     if conversation.total <= ms_max:
         if conversation.total > policy.threshold * ms_max and not policy.summariser.light:
             turns = _sizes(conversation, ())
-            _prepare(job, window, window.adjust(ms_max - sum(turns), turns)[1][-1])
-        return Plan.whole(conversation, "fits")
+            _prepare(context, window, window.adjust(ms_max - sum(turns), turns)[1][-1])
+        return Decision(Plan.whole(conversation, "fits"))
 
-    selection = Selection(job)
+    selection = Selection(context)
     p, allowed = window.adjust(selection.tokens, _sizes(conversation, selection.kept))
     # The paper moves p for every question, which would defeat a prompt cache and need a new summary each time.
-    steady = [turn for turn in _milestones(job, window) if turn in allowed]
+    steady = [turn for turn in _milestones(context, window) if turn in allowed]
     p = steady[-1] if steady else p
     if not selection.add(_messages(conversation, range(p, len(conversation.turns))), "recent"):
         p = bisect_left(conversation.starts, selection.add_newest("recent", selection.room - sm_limit - DIGEST_FRAME))
     if (room := selection.room - DIGEST_FRAME) <= 0:
-        return selection.plan("over the limit")
+        return Decision(selection.plan("over the limit"))
 
     smc, summary_tokens = _messages(conversation, window.summarised(p)), min(sm_limit, room)
     entity_tokens = min(room - summary_tokens, window.stride if steady else room)
-    digest = job.features.digest(range(conversation.head, smc.start), smc, entity_tokens, summary_tokens)
+    digest = context.features.digest(range(conversation.head, smc.start), smc, entity_tokens, summary_tokens)
     if steady and not policy.summariser.light:
-        _prepare(job, window, p)
-    return selection.plan("over the limit", digest_note(conversation, selection.kept, digest))
+        _prepare(context, window, p)
+    return Decision(selection.plan("over the limit", digest_note(conversation, selection.kept, digest)))
 
 
 def _sizes(conversation: Conversation, kept: Iterable[int]) -> list[int]:
@@ -88,20 +88,20 @@ def _sizes(conversation: Conversation, kept: Iterable[int]) -> list[int]:
     return turns
 
 
-def _milestones(job: Job, window: Window) -> list[int]:
+def _milestones(context: Context, window: Window) -> list[int]:
     """The first turn of each stride of the history: the same turns for every question, so nothing need be stored."""
-    if not (stride := window.stride) or (job.policy.summariser.light and not job.ledger.model.cache):
+    if not (stride := window.stride) or (context.policy.summariser.light and not context.ledger.model.cache):
         return []
-    strides = [before // stride for before in accumulate(_sizes(job.conversation, ())[:-1], initial=0)]
+    strides = [before // stride for before in accumulate(_sizes(context.conversation, ())[:-1], initial=0)]
     return [turn for turn in range(1, len(strides)) if strides[turn] > strides[turn - 1]]
 
 
-def _prepare(job: Job, window: Window, p: int) -> None:
+def _prepare(context: Context, window: Window, p: int) -> None:
     """Has a slow summariser start on the summaries for the milestones on either side of turn p."""
-    milestones = _milestones(job, window)
+    milestones = _milestones(context, window)
     after = bisect_right(milestones, p)
     for turn in milestones[max(0, after - 1) : after + 1]:
-        job.features.prepare_summary(_messages(job.conversation, window.summarised(turn)), window.sm_limit)
+        context.features.prepare_summary(_messages(context.conversation, window.summarised(turn)), window.sm_limit)
 
 
 def _messages(conversation: Conversation, turns: range) -> range:

@@ -1,15 +1,19 @@
-from dataclasses import dataclass
+"""The contract of a policy: a context in, a decision out. It does no I/O and changes none of its arguments."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from gateway.config.policy import Policy
-from gateway.conversation import Conversation
+from gateway.conversation import Conversation, Plan
 from gateway.search.features import Features
 from gateway.state.ledger import Ledger
+from gateway.state.plans import PolicyState
 
 UNLIMITED = 2**60
 
 
 @dataclass(frozen=True)
-class Job:
+class Context:
     """All that an algorithm is given."""
 
     conversation: Conversation
@@ -24,3 +28,13 @@ class Job:
     def limit(self) -> int:
         """A policy's own budget gives way to what must be kept, so it never causes a refusal."""
         return min(self.ceiling, self.policy.budget or UNLIMITED)
+
+
+@dataclass(frozen=True)
+class Decision:
+    plan: Plan
+    state: PolicyState = field(default_factory=PolicyState)
+    """For the conversation's next request."""
+
+
+Algorithm = Callable[[Context], Decision]

@@ -6,27 +6,27 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gateway.conversation import Plan
-from gateway.policies.base import Job
+from gateway.policies.base import Context, Decision
 from gateway.policies.recent import recent
 from gateway.policies.selection import Selection
 from gateway.search.ranker import Scores, standardised
 
 
-def dycp(job: Job) -> Plan:
-    conversation, policy = job.conversation, job.policy
+def dycp(context: Context) -> Decision:
+    conversation, policy = context.conversation, context.policy
     history = conversation.turns[:-1]
-    if conversation.total <= min(job.limit, policy.min_history):
-        return Plan.whole(conversation, "short")
+    if conversation.total <= min(context.limit, policy.min_history):
+        return Decision(Plan.whole(conversation, "short"))
     if not history:
-        return recent(job)
-    selection, scores = Selection(job), job.features.turn_scores(history)
+        return recent(context)
+    selection, scores = Selection(context), context.features.turn_scores(history)
     for span in kadane_dial(scores, policy.tau, policy.theta):
         if not selection.add(range(history[span[0]].start, history[span[-1]].stop), "relevant"):
             for turn in sorted(span, key=lambda turn: -scores[turn]):
                 selection.add(history[turn], "relevant")
     by_message = np.zeros(len(conversation), np.float32)
     by_message[history[0].start : history[-1].stop] = np.repeat(scores, list(map(len, history)))
-    return selection.plan("relevant spans", scores=by_message)
+    return Decision(selection.plan("relevant spans", scores=by_message))
 
 
 def kadane_dial(scores: Scores, tau: float, theta: float) -> Iterator[range]:

@@ -1,17 +1,17 @@
 """The baselines: the newest turns that fit, and no pruning."""
 
 from gateway.conversation import Plan
-from gateway.policies.base import Job
+from gateway.policies.base import Context, Decision
 from gateway.policies.selection import Selection
 
 
-def recent(job: Job) -> Plan:
-    if job.conversation.total <= job.limit:
-        return Plan.whole(job.conversation, "fits")
-    selection = Selection(job)
+def recent(context: Context) -> Decision:
+    if context.conversation.total <= context.limit:
+        return Decision(Plan.whole(context.conversation, "fits"))
+    selection = Selection(context)
     selection.add_newest("recent", selection.room)
-    return selection.plan("over the limit")
+    return Decision(selection.plan("over the limit"))
 
 
-def off(job: Job) -> Plan:
-    return Plan.whole(job.conversation, "off")
+def off(context: Context) -> Decision:
+    return Decision(Plan.whole(context.conversation, "off"))

@@ -7,7 +7,7 @@ from itertools import chain
 
 from gateway.conversation import Excerpt, Note, Plan
 from gateway.errors import ContextOverflow
-from gateway.policies.base import Job
+from gateway.policies.base import Context
 from gateway.search.ranker import Scores
 
 # Who may speak next across a gap. Templates want roles that alternate, from a user's; Mistral rejects a user's message
@@ -23,8 +23,8 @@ _AT_FIRST = bytes(_SYSTEM * (letter == ord("s")) for letter in range(256))
 class Selection:
     """Starts with what every policy keeps. Raises ContextOverflow if that cannot be made to fit."""
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._conversation, self._shape = job, job.conversation, job.conversation.shape
+    def __init__(self, context: Context) -> None:
+        self._context, self._conversation, self._shape = context, context.conversation, context.conversation.shape
         # With a place to spare at the end, which is also the one before the first.
         self._chosen = bytearray(f"{self._shape} ", "ascii").translate(_AT_FIRST)
         self._has_rounds = "t" in self._shape
@@ -47,7 +47,7 @@ class Selection:
 
     @property
     def room(self) -> int:
-        return self._job.limit - self.tokens
+        return self._context.limit - self.tokens
 
     @property
     def kept(self) -> list[int]:
@@ -116,30 +116,33 @@ class Selection:
                 self.add(range(index - 1, min(index + 2, len(shape))), "structure")
 
     def _pinned(self) -> list[int]:
-        pin, messages, head = self._job.policy.pin, self._conversation.messages, self._conversation.head
+        pin, messages, head = self._context.policy.pin, self._conversation.messages, self._conversation.head
         matching = [i for pattern in pin.patterns for i, message in enumerate(messages) if pattern.search(message.text)]
         return [*range(head, min(head + pin.first, len(messages))), *matching]
 
     def _shorten(self, indexes: list[int], question: int) -> None:
         """Cuts the largest of `indexes` to an equal size, until the selection fits."""
-        if self.tokens <= self._job.ceiling:
+        if self.tokens <= self._context.ceiling:
             return
         pinned = set(self._pinned())
-        indexes = [i for i in ([*indexes, question] if self._job.may_cut_question else indexes) if i not in pinned]
+        indexes = [i for i in ([*indexes, question] if self._context.may_cut_question else indexes) if i not in pinned]
         sizes = self._conversation.tokens
-        spare = self._job.ceiling - self.tokens + self._conversation.size(indexes)
+        spare = self._context.ceiling - self.tokens + self._conversation.size(indexes)
         # What calls and reasoning take cannot be cut, so those messages go first and the rest share what is left.
         indexes.sort(key=lambda index: (self._shape[index] != "c", sizes[index]))
         for place, index in enumerate(indexes):
             share, size = max(spare // (len(indexes) - place), 0), sizes[index]
-            if size > max(share, _SMALLEST_EXCERPT) and (cut := self._job.features.excerpt(index, share)).tokens < size:
+            if (
+                size > max(share, _SMALLEST_EXCERPT)
+                and (cut := self._context.features.excerpt(index, share)).tokens < size
+            ):
                 self._excerpts[index] = cut
                 self.tokens -= size - cut.tokens
                 size = cut.tokens
             spare -= size
-        if self.tokens > self._job.ceiling:
+        if self.tokens > self._context.ceiling:
             raise ContextOverflow(
-                f"This request's maximum context length is {self._job.ceiling} tokens. However, its system messages, "
+                f"This request's maximum context length is {self._context.ceiling} tokens. However, its system messages, "
                 f"tools, pinned messages and newest messages take {self.tokens} tokens with the history left out. "
                 "Shorten them, ask for fewer output tokens, or raise the budget.",
                 "messages",

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from gateway.apis.base import Wire
+from gateway.apis.base import Request, Wire
 from gateway.apis.limits import check_values
 from gateway.audit.facts import Facts
 from gateway.config.files import count
@@ -18,7 +18,7 @@ from gateway.proxy.planner import Planner
 from gateway.proxy.relay import relay
 from gateway.proxy.transports.base import Outbound, Reply
 from gateway.proxy.transports.dispatch import Upstreams
-from gateway.pruner import Order, Pruned
+from gateway.pruner import Options, Pruned
 
 RETRIES = 3
 
@@ -29,9 +29,9 @@ class Pipeline:
 
     async def handle(self, wire: Wire, exchange: Exchange) -> None:
         facts = exchange.facts
-        target, order = await self._order(wire, exchange)
+        target, request, options = await self._order(wire, exchange)
         while True:
-            pruned, call = await self._plan(wire, exchange, target, order)
+            pruned, call = await self._plan(wire, exchange, target, request, options)
             reply = await self._upstreams.send(target, call)
             try:
                 if reply.status < 400 or not (again := await self._retry(wire, pruned, target, reply, facts.retries)):
@@ -40,14 +40,14 @@ class Pipeline:
                     return
             finally:
                 reply.close()
-            order, facts.retries = again, facts.retries + 1
+            (request, options), facts.retries = again, facts.retries + 1
 
     async def prepare(self, wire: Wire, exchange: Exchange) -> tuple[Target, Pruned, Outbound]:
         """What `handle` would forward, and where. Nothing is settled, so it leaves no mark on the conversation."""
-        target, order = await self._order(wire, exchange)
-        return target, *await self._plan(wire, exchange, target, order)
+        target, request, options = await self._order(wire, exchange)
+        return target, *await self._plan(wire, exchange, target, request, options)
 
-    async def _order(self, wire: Wire, exchange: Exchange) -> tuple[Target, Order]:
+    async def _order(self, wire: Wire, exchange: Exchange) -> tuple[Target, Request, Options]:
         facts, body = exchange.facts, exchange.body
         request = await self._planner.run(body, lambda: wire.parse(check_values(body)))
         facts.model, facts.stream = request.model[:MAX_MODEL_NAME], request.stream
@@ -57,40 +57,44 @@ class Pipeline:
         scope = digest(facts.client.encode(), target.name.encode(errors="replace"))
         with exchange.waiting():
             model = await self._catalog.describe(target)
-        return target, Order(request, policy, model, _budget(exchange, target), scope, facts.time)
+        return target, request, Options(policy, model, _budget(exchange, target), scope, facts.time)
 
-    async def _plan(self, wire: Wire, exchange: Exchange, target: Target, order: Order) -> tuple[Pruned, Outbound]:
-        facts, pruned = exchange.facts, await self._planner.prune(order, exchange.facts)
+    async def _plan(
+        self, wire: Wire, exchange: Exchange, target: Target, request: Request, options: Options
+    ) -> tuple[Pruned, Outbound]:
+        facts, pruned = exchange.facts, await self._planner.prune(request, options, exchange.facts)
         facts.conversation, facts.plan = pruned.conversation, pruned.plan
         rewrite = None if target.shadow else pruned.rewrite
-        body = wire.render(order.request, rewrite, target.model, _asks_usage(target, pruned))
-        headers = wire.headers(order.request, rewrite, target.model, exchange.headers)
+        body = wire.render(request, rewrite, target.model, _asks_usage(target, pruned))
+        headers = wire.headers(request, rewrite, target.model, exchange.headers)
         facts.overhead_ms = round(exchange.elapsed_ms() - exchange.waited_ms, 2)
         return pruned, Outbound(wire.path + exchange.query, headers, body)
 
-    async def _retry(self, wire: Wire, pruned: Pruned, target: Target, reply: Reply, retries: int) -> Order | None:
+    async def _retry(
+        self, wire: Wire, pruned: Pruned, target: Target, reply: Reply, retries: int
+    ) -> tuple[Request, Options] | None:
         """The order to try next, if the upstream's error is one that Winnow can mend. The client retries the rest."""
-        order, request, body = pruned.order, pruned.order.request, await reply.read()
+        options, request, body = pruned.options, pruned.request, await reply.read()
         if target.shadow or retries >= RETRIES:
             return None
         if reply.status in (400, 422) and (mended := wire.mend(request, pruned.rewrite, body)):
-            return replace(order, request=mended)
-        if order.policy.algorithm == "off" or request.history_upstream:
+            return mended, options
+        if options.policy.algorithm == "off" or request.history_upstream:
             return None
         text_only = not any(pruned.conversation.messages[index].attachments for index in pruned.plan.kept)
         model = self._catalog.overflowed(target, pruned.plan.tokens, request.output, reply.status, body, text_only)
-        return replace(order, model=model) if model else None
+        return (request, replace(options, model=model)) if model else None
 
     async def _settle(self, facts: Facts, target: Target, pruned: Pruned, usage: Usage | None) -> None:
         facts.usage = usage
-        if usage and not pruned.order.request.history_upstream:
+        if usage and not pruned.request.history_upstream:
             self._catalog.observe(target, pruned.conversation.total if target.shadow else pruned.plan.tokens, usage)
         await self._planner.settle(pruned, None if target.shadow else usage, facts)
 
 
 def _asks_usage(target: Target, pruned: Pruned) -> bool:
     """Only where the body changes anyway: one that needs no pruning is forwarded as it came."""
-    return pruned.order.request.hides_usage and pruned.rewrite is not None and not target.shadow
+    return pruned.request.hides_usage and pruned.rewrite is not None and not target.shadow
 
 
 def _budget(exchange: Exchange, target: Target) -> int | None:

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeVar
 
+from gateway.apis.base import Request
 from gateway.audit.facts import Facts
 from gateway.errors import ContextOverflow, described
 from gateway.models.model import Usage
-from gateway.pruner import Order, Pruned, Pruner
+from gateway.pruner import Options, Pruned, Pruner
 from gateway.state.store import BufferedStore
 
 logger = logging.getLogger("winnow")
@@ -35,10 +36,10 @@ class Planner:
         """For work that grows with the size of `body`."""
         return work() if len(body) <= SMALL_BODY else await _on(self._pool(body), work)
 
-    async def prune(self, order: Order, facts: Facts) -> Pruned:
+    async def prune(self, request: Request, options: Options, facts: Facts) -> Pruned:
         """A failure here costs savings, not the request."""
         try:
-            pruned = await self._prune(order)
+            pruned = await self._prune(request, options)
         except ContextOverflow:
             if not facts.shadow:
                 raise
@@ -46,15 +47,15 @@ class Planner:
         except Exception as error:
             late = isinstance(error, TimeoutError)
             facts.fallback = "deadline" if late else "error"
-            cause = f"it passed its `deadline` of {order.policy.deadline:g} s" if late else described(error)
-            logger.warning("Policy %s gave no plan for %s: %s", order.policy.name, facts.request_id, cause)
+            cause = f"it passed its `deadline` of {options.policy.deadline:g} s" if late else described(error)
+            logger.warning("Policy %s gave no plan for %s: %s", options.policy.name, facts.request_id, cause)
         else:
             if self._store.failing:
                 facts.fallback = facts.fallback or "store"
             return pruned
         if facts.shadow:
-            order = replace(order, budget=None, model=replace(order.model, window=None, max_input=None))
-        return await _on(self._pool(order.request.body), lambda: self._pruner.fall_back(order))
+            options = replace(options, budget=None, model=replace(options.model, window=None, max_input=None))
+        return await _on(self._pool(request.body), lambda: self._pruner.fall_back(request, options))
 
     async def settle(self, pruned: Pruned, usage: Usage | None, facts: Facts) -> None:
         """The conversation's next request may go to another worker, which must find this one's plan."""
@@ -69,15 +70,17 @@ class Planner:
         for pool in (self._ordinary, self._huge, self._models):
             pool.shutdown(wait=False, cancel_futures=True)
 
-    async def _prune(self, order: Order) -> Pruned:
-        policy, body = order.policy, order.request.body
-        if self._store.local and len(body) < HUGE_BODY and self._pruner.is_quick(order):
-            return self._pruner.prune(order)
+    async def _prune(self, request: Request, options: Options) -> Pruned:
+        policy, body = options.policy, request.body
+        if self._store.local and len(body) < HUGE_BODY and self._pruner.is_quick(request, policy):
+            return self._pruner.plan(request, options)
         if not policy.light:
             # Outside the deadline: a policy named only in a header loads its models on first use.
             await _on(self._models, lambda: self._pruner.load(policy))
         async with asyncio.timeout(policy.deadline):
-            return await _on(self._pool(body) if policy.light else self._models, lambda: self._pruner.prune(order))
+            return await _on(
+                self._pool(body) if policy.light else self._models, lambda: self._pruner.plan(request, options)
+            )
 
     def _pool(self, body: bytes) -> ThreadPoolExecutor:
         return self._ordinary if len(body) < HUGE_BODY else self._huge

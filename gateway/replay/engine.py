@@ -47,7 +47,7 @@ class Outcome:
         request = replace(turn.entry.request, messages=turn.entry.request.messages[: turn.length])
         self.requests += 1
         try:
-            pruned = pruner.prune(turn.terms.order(request, policy, turn.time))
+            pruned = pruner.plan(request, turn.terms.options(policy, turn.time))
         except ContextOverflow:
             self.too_long += 1
             return

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from gateway.apis.base import Request
 from gateway.config.files import Tokens
 from gateway.config.policy import Policy, load_policy
 from gateway.config.routes import Target, resolve
@@ -16,7 +15,7 @@ from gateway.config.settings import Config, home
 from gateway.errors import InvalidRequest
 from gateway.models.known import known_model
 from gateway.models.model import Model
-from gateway.pruner import Order, Pruner
+from gateway.pruner import Options, Pruner
 from gateway.state.memory import NoStore
 
 
@@ -36,8 +35,8 @@ class Terms:
     def model(self) -> Model:
         return known_model(self.target)
 
-    def order(self, request: Request, policy: Policy, time: float) -> Order:
-        return Order(request, policy, self.model, self.budget, self.target.name.encode(errors="replace"), time)
+    def options(self, policy: Policy, time: float) -> Options:
+        return Options(policy, self.model, self.budget, self.target.name.encode(errors="replace"), time)
 
 
 def named_policy(config: Config, reference: str) -> Policy:

@@ -14,7 +14,7 @@ _MISSES = 2
 _RETRY_EVERY = 8
 
 
-@dataclass
+@dataclass(frozen=True)
 class Ledger:
     """Costs are in tokens at the plain input price."""
 
@@ -25,8 +25,6 @@ class Ledger:
     """Seconds since the precedent."""
     client_marks: bool = False
     """The client asks for caching itself, where it is opt-in."""
-    rent: float = 0.0
-    """Set by the policy: paid since the last cut for reading what a cut would drop."""
 
     @cached_property
     def balance(self) -> Balance:
@@ -135,6 +133,4 @@ class Ledger:
         old, dollars = self.balance, self.model.price
         measured = usage is not None and (reported is not None or not cache)
         bill = Bill() if dollars is None else Bill(spent * dollars / 1e6, direct * dollars / 1e6, measured)
-        return bill, Balance(
-            old.spent + spent / scale, old.direct + direct / scale, self.rent, misses, old.cut or changed
-        )
+        return bill, Balance(old.spent + spent / scale, old.direct + direct / scale, misses, old.cut or changed)

@@ -23,12 +23,18 @@ class Balance:
     spent: float = 0.0
     direct: float = 0.0
     """What it would have cost without Winnow."""
-    rent: float = 0.0
-    """Paid since the last cut for reading tokens that a cut would drop."""
     misses: int = 0
     """Turns since the provider's cache last did what was expected of it."""
     cut: bool = False
     """Some request of the conversation was changed."""
+
+
+@dataclass(frozen=True, slots=True)
+class PolicyState:
+    """What a policy carries from one request of a conversation to the next."""
+
+    rent: float = 0.0
+    """Paid since the last cut for reading tokens that a cut would drop."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +48,7 @@ class Account:
     time: float
     plan: Plan
     balance: Balance
+    state: PolicyState
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,9 +97,9 @@ class Lineage:
                 return self._continuing(account, reply)
         return None
 
-    def account(self, plan: Plan, time: float, balance: Balance) -> Account:
+    def account(self, plan: Plan, time: float, balance: Balance, state: PolicyState) -> Account:
         bare = Plan(plan.kept, plan.tokens, "", plan.notes, plan.excerpts)
-        return Account(self._seen, self._system, self._head, time, bare, balance)
+        return Account(self._seen, self._system, self._head, time, bare, balance, state)
 
     def _continuing(self, account: Account, length: int) -> Precedent:
         """`length` of this request's messages, system messages aside, were in the earlier one."""

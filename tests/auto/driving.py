@@ -9,7 +9,7 @@ from gateway.apis import CHAT
 from gateway.config.policy import Policy
 from gateway.conversation import Plan
 from gateway.models.model import Bill, Model, PromptCache, Usage
-from gateway.pruner import Order
+from gateway.pruner import Options
 from gateway.search.tokens import count
 from tests.conversations import SYSTEM, assistant, history, user
 from tests.upstreams import text_of
@@ -80,7 +80,7 @@ class Client:
 
     def send(self, messages, **fields):
         request = CHAT.parse(json.dumps({"model": "m", "messages": messages, **fields}).encode())
-        pruned = self.pruner.prune(Order(request, self.policy, self.model, self.budget, self.scope, self.time))
+        pruned = self.pruner.plan(request, Options(self.policy, self.model, self.budget, self.scope, self.time))
         forwarded = json.loads(CHAT.render(request, pruned.rewrite, "m", False))["messages"]
         self.direct.charge(messages, self.time)
         usage = self.provider.charge(forwarded, self.time)

@@ -5,7 +5,7 @@ import pytest
 from gateway.apis import CHAT
 from gateway.config.policy import Policy
 from gateway.models.model import Model
-from gateway.pruner import Order
+from gateway.pruner import Options
 from tests.auto.driving import prose
 from tests.conversations import SYSTEM, agent_run, assistant, tool_round, user
 from tests.upstreams import text_of
@@ -155,4 +155,4 @@ def test_a_reply_of_half_a_million_blank_lines_is_read_like_any_other(pruner, bl
     outputs = [user(f"<output>\n{number}\n</output>") for number in range(2)]
     messages = [*agent_run(40), reply, outputs[0], reply, outputs[1], assistant("Done."), user("Go on.")]
     request = CHAT.parse(json.dumps({"model": "m", "messages": messages}).encode())
-    assert pruner.prune(Order(request, Policy(), Model(), budget=4000)).plan.tokens <= 4000
+    assert pruner.plan(request, Options(Policy(), Model(), budget=4000)).plan.tokens <= 4000

@@ -8,7 +8,7 @@ from gateway.apis import CHAT
 from gateway.config.policy import load_policy
 from gateway.config.settings import StoreSettings
 from gateway.models.model import Model
-from gateway.pruner import Order, Pruner
+from gateway.pruner import Options, Pruner
 from gateway.state.opening import open_store
 from tests.chat.asking import body
 from tests.conversations import SYSTEM, assistant, chat, user
@@ -39,7 +39,7 @@ def started(home):
         def prune(messages):
             """What is kept and each score, and how many messages were embedded for it."""
             watched.written.clear()
-            plan = pruner.prune(Order(CHAT.parse(body(messages)), load_policy("dycp", home), Model(cache=None))).plan
+            plan = pruner.plan(CHAT.parse(body(messages)), Options(load_policy("dycp", home), Model(cache=None))).plan
             return (plan.kept, list(plan.scores)), len(watched.written)
 
         try:

@@ -10,7 +10,7 @@ from gateway.config.files import SHIPPED
 from gateway.config.settings import load_config
 from gateway.errors import ConfigError, UnknownModel, WinnowError
 from gateway.models.known import known_model
-from gateway.pruner import Order
+from gateway.pruner import Options
 from tests.chat.asking import body
 from tests.conversations import chat
 
@@ -60,7 +60,7 @@ def test_pruning_starts_where_it_says(check, pruner, tmp_path, route):
     target, sides = config.target("m"), set()
     for turns in range(start // 112 - 3, start // 112 + 4):
         request = CHAT.parse(body(chat(turns), "m"))
-        pruned = pruner.prune(Order(request, config.policy(target.policy), known_model(target), target.budget))
+        pruned = pruner.plan(request, Options(config.policy(target.policy), known_model(target), target.budget))
         sides.add((pruned.conversation.total > start, pruned.plan.changes(pruned.conversation)))
     assert sides == {(False, False), (True, True)}
 

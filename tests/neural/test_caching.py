@@ -12,7 +12,7 @@ from gateway.config.files import SHIPPED
 from gateway.config.policy import EncoderChoice, SummariserChoice, load_policy
 from gateway.conversation import Message
 from gateway.models.model import Model
-from gateway.pruner import Order, Pruner
+from gateway.pruner import Options, Pruner
 from gateway.search.components import CachedEncoder
 from gateway.search.summaries import SUMMARY_TTL, Abstracts, ModelSummariser
 from gateway.search.tokens import count
@@ -82,7 +82,7 @@ def summariser(model, store=None, scope=b"alice"):
 
 def order(messages, policy, scope=b"", **settings):
     request = CHAT.parse(json.dumps({"model": "m", "messages": messages}).encode())
-    return Order(request, load_policy(policy, SHIPPED).model_copy(update=settings), Model(cache=None), scope=scope)
+    return request, Options(load_policy(policy, SHIPPED).model_copy(update=settings), Model(cache=None), scope=scope)
 
 
 def test_a_passage_is_embedded_once_for_each_encoder_even_across_a_restart(model):
@@ -108,7 +108,7 @@ def test_two_requests_with_the_same_unseen_history_share_the_work(model):
 def test_a_remote_encoders_vectors_are_cached_too(model, lexicon_folder):
     pruner = Pruner(Shelf(), lexicon_folder, model)
     for _ in range(2):
-        pruner.prune(order(chat(30), "dycp-paper", encoder=EncoderChoice(kind="remote", model="embed")))
+        pruner.plan(*order(chat(30), "dycp-paper", encoder=EncoderChoice(kind="remote", model="embed")))
     assert len(model.read) == 30
 
 
@@ -157,7 +157,7 @@ def test_the_pruner_keeps_each_clients_summaries_apart(model, lexicon_folder):
     pruner, choice = Pruner(Shelf(), lexicon_folder, model), SummariserChoice(kind="remote", model="chat")
     calls = []
     for scope in (b"alice", b"alice", b"bob"):
-        pruner.prune(order(chat(10), "acm", scope, budget=600, summariser=choice, summary_tokens=100))
+        pruner.plan(*order(chat(10), "acm", scope, budget=600, summariser=choice, summary_tokens=100))
         eventually(nothing_is_being_prepared)
         calls.append(len(model.read))
     assert 0 < calls[0] == calls[1] == calls[2] / 2
@@ -195,7 +195,7 @@ def test_as_a_conversation_grows_past_the_limit_no_request_waits_for_a_summary(m
     pruner, messages, summaries = Pruner(Shelf(), lexicon_folder, model), [SYSTEM, *history(90)], set()
     choice = SummariserChoice(kind="remote", model="chat")
     for end in range(2, len(messages), 2):
-        plan = pruner.prune(order(messages[:end], "acm", budget=5000, summariser=choice, summary_tokens=120)).plan
+        plan = pruner.plan(*order(messages[:end], "acm", budget=5000, summariser=choice, summary_tokens=120)).plan
         summaries.update(note.digest.summary for note in plan.notes)
         eventually(nothing_is_being_prepared)
     assert len(summaries) > 5

@@ -12,7 +12,7 @@ from gateway.config.policy import load_policy
 from gateway.models.model import Model
 from gateway.policies.acm import Window
 from gateway.policies.notes import DIGEST_FRAME
-from gateway.pruner import Order
+from gateway.pruner import Options
 from gateway.search.tokens import count
 from tests.conversations import SYSTEM, agent_run, assistant, history, user
 
@@ -46,11 +46,11 @@ def tiers(base, turns, window):
 
 def planned(pruner, messages, model=NO_CACHE, **settings):
     policy = load_policy("acm", SHIPPED).model_copy(update=settings)
-    return pruner.prune(Order(CHAT.parse(json.dumps({"model": "m", "messages": messages}).encode()), policy, model))
+    return pruner.plan(CHAT.parse(json.dumps({"model": "m", "messages": messages}).encode()), Options(policy, model))
 
 
 def forwarded(pruned):
-    return json.loads(CHAT.render(pruned.order.request, pruned.rewrite, "m", False))["messages"]
+    return json.loads(CHAT.render(pruned.request, pruned.rewrite, "m", False))["messages"]
 
 
 def sized(text, tokens):

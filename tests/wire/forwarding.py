@@ -8,7 +8,7 @@ from pathlib import Path
 from gateway.config.policy import load_policy
 from gateway.conversation import Rewrite
 from gateway.models.model import Model
-from gateway.pruner import Order, Pruned
+from gateway.pruner import Options, Pruned
 from tests.wire.formats import APIS, encoded
 
 PRUNING = ["auto", "dycp", "acm", "recent"]
@@ -32,7 +32,7 @@ def policy_named(name):
 def forward(pruner, api, body, policy, budget=None, model=None, scope=b"", usage=lambda body: None):
     """Settles too, so that the next request of the same `scope` finds this one's plan."""
     request = APIS[api].parse(encoded(body))
-    pruned = pruner.prune(Order(request, policy_named(policy), model or Model(), budget, scope))
+    pruned = pruner.plan(request, Options(policy_named(policy), model or Model(), budget, scope))
     forwarded = Forwarded(pruned, APIS[api].render(request, pruned.rewrite, request.model, False))
     pruner.settle(pruned, usage(forwarded.body))
     return forwarded

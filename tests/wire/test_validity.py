@@ -68,7 +68,7 @@ def test_every_turn_is_valid_keeps_what_it_must_and_fits_its_budget(pruner, api,
 def test_off_forwards_the_very_bytes(pruner, api):
     for seed in SEEDS:
         forwarded = forward(pruner, api, as_api(api, requests(seed, portable=True)[-1]), "off", 150, MODELS[-1])
-        assert forwarded.raw is forwarded.pruned.order.request.body
+        assert forwarded.raw is forwarded.pruned.request.body
 
 
 @pytest.mark.parametrize("policy", PRUNING)

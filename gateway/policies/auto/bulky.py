@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from gateway.policies.auto.outline import Outline
 from gateway.policies.auto.want import Want
-from gateway.policies.base import Job
+from gateway.policies.base import Context
 from gateway.search.cues import Cue
 from gateway.search.entities import identifiers
 from gateway.search.ranker import LONG_MESSAGE, Relevance, Scores
@@ -32,19 +32,19 @@ _NAME_WORD = re.compile(r"[^\W_]{4,}")
 class Bulky:
     """`cues` are the question's. It `asks` if it may need old history, and is not just conversation."""
 
-    def __init__(self, job: Job, outline: Outline, cues: int, asks: bool) -> None:
-        self._job, self._features, self._outline = job, job.features, outline
+    def __init__(self, context: Context, outline: Outline, cues: int, asks: bool) -> None:
+        self._context, self._features, self._outline = context, context.features, outline
         self._cues, self._asks, self._stop = cues, asks, len(outline.own)
-        own = np.max([_fit(relevance, self._stop) for relevance in job.features.relevances], axis=0)
+        own = np.max([_fit(relevance, self._stop) for relevance in context.features.relevances], axis=0)
         # An answer need not repeat the words of what it answers.
         self._fit: Scores = own.copy()
         np.maximum(own[1:], 0.95 * own[:-1] * ~outline.own[1:], out=self._fit[1:])
 
     def texts(self, room: int) -> list[Want]:
-        wants, most = [], self._job.policy.recall_tokens
+        wants, most = [], self._context.policy.recall_tokens
         room = min(2 * most, room * 2 // 3)
         for index in dict.fromkeys([*self._naming(), *self._pasted(), *self._answers(), *self._at_hand()]):
-            size = self._job.conversation.tokens[index]
+            size = self._context.conversation.tokens[index]
             if size > room and room < LONG_MESSAGE:
                 break
             cut = None if size <= room else self._features.excerpt(index, min(room, most // 2))
@@ -58,7 +58,10 @@ class Bulky:
 
     def _naming(self) -> list[int]:
         """An identifier is split into common words for the index, so it is looked for as it is spelt."""
-        names, messages = identifiers(self._features.questions[0].words)[:_SEARCHED], self._job.conversation.messages
+        names, messages = (
+            identifiers(self._features.questions[0].words)[:_SEARCHED],
+            self._context.conversation.messages,
+        )
         coverage = self._features.relevance.coverage[: self._stop]
         likely = _best(coverage, self._long(LONG_MESSAGE), _SEARCHED) if names else []
         return [index for index in likely if any(name in messages[index].text for name in names)][:2]
@@ -75,7 +78,7 @@ class Bulky:
         """Work on a paste goes on for turns that do not name it: one that is new, or was named just before."""
         pastes, messages = (
             np.flatnonzero(self._outline.own & self._long(_PASTE)).tolist(),
-            self._job.conversation.messages,
+            self._context.conversation.messages,
         )
         lately = [index for index in self._outline.spoken[-_AT_HAND:-1] if index not in pastes] if pastes else []
         names = [name for index in lately for name in identifiers(messages[index].content) if name[0].isalpha()]
@@ -92,7 +95,7 @@ class Bulky:
 
     def attachments(self) -> list[Want]:
         """Images, audio and files: those that are named, that fit the question, or of the kind it speaks of."""
-        messages, words = self._job.conversation.messages, self._features.questions[0].words.lower()
+        messages, words = self._context.conversation.messages, self._features.questions[0].words.lower()
         holders = [index for index, message in enumerate(messages[: self._stop]) if message.attachments]
         # What an attachment shows is often said only in the reply to it.
         fit = {index: self._fit[index : index + 2].max() for index in holders}

@@ -7,7 +7,7 @@ from gateway.policies.auto.draft import Draft
 from gateway.policies.auto.outline import AGENT_ROUNDS
 from gateway.policies.auto.recall import Needs
 from gateway.policies.auto.want import Want
-from gateway.policies.base import Job
+from gateway.policies.base import Context
 from gateway.policies.notes import DIGEST_FRAME, QUOTES_FRAME
 from gateway.policies.selection import Selection
 from gateway.search.cues import Cue
@@ -35,9 +35,9 @@ _WORTH_REACHING = 2048
 class Cut:
     """Costs little until `plan` is called, so that its size can be weighed first."""
 
-    def __init__(self, job: Job, base: Selection, needs: Needs) -> None:
-        self._job, self._needs, self._outline = job, needs, needs.outline
-        self._draft = draft = Draft(job, base.copy(), needs.outline.observations)
+    def __init__(self, context: Context, base: Selection, needs: Needs) -> None:
+        self._context, self._needs, self._outline = context, needs, needs.outline
+        self._draft = draft = Draft(context, base.copy(), needs.outline.observations)
         agent, task = self._outline.is_agent, self._outline.task
         self._allowance = AGENT_DIGEST if agent else CHAT_DIGEST
         if needs.everything:
@@ -47,21 +47,21 @@ class Cut:
 
         # An agent's notes follow the text of its task, which then stays in the cache from one cut to the next.
         self._after = task < self._start
-        self._host = task if agent or self._after else job.conversation.shape.find("u", self._start)
+        self._host = task if agent or self._after else context.conversation.shape.find("u", self._start)
         self._recall_lasting()
         reserve = min(sum(self._allowance), draft.room // 2) + DIGEST_FRAME if agent or needs.everything else 0
         # A prefix is held only with its digest, and a result that comes back in place does not mark what is missing.
-        if job.ledger.model.cache or "t" in job.conversation.shape:
+        if context.ledger.model.cache or "t" in context.conversation.shape:
             reserve = max(reserve, DIGEST_FRAME)
         before = draft.tokens
         draft.recall(needs.wants, task, self._after, draft.room - reserve)
-        self.recalled = draft.tokens - before if task == len(job.conversation) - 1 else 0
+        self.recalled = draft.tokens - before if task == len(context.conversation) - 1 else 0
         """Tokens brought back for a question that has just been asked."""
 
     def _recall_lasting(self) -> None:
         """Beside the digest, in the part that is cached. With no cache they share the question's frame."""
         draft, standing = self._draft, self._needs.standing
-        host, room = self._host if self._job.ledger.model.cache else self._outline.task, draft.room
+        host, room = self._host if self._context.ledger.model.cache else self._outline.task, draft.room
         if self._outline.is_agent:
             draft.recall([*standing.instructions(), *self._instructions()], host, self._after, room // 3)
             return
@@ -72,7 +72,7 @@ class Cut:
         outline = self._outline
         if outline.is_agent and outline.task >= 0:
             selection.add([outline.task], "task")
-            selection.add_newest("recent", 0, AGENT_ROUNDS + (self._job.conversation.shape[-1] == "u"))
+            selection.add_newest("recent", 0, AGENT_ROUNDS + (self._context.conversation.shape[-1] == "u"))
             selection.add(outline.spoken[:1], "opening instructions")
             selection.add([outline.plan] if outline.plan else [], "latest plan")
         limit = selection.tokens + min(_EXAMPLE_TOKENS, selection.room // 3)
@@ -80,15 +80,15 @@ class Cut:
             selection.add(example, "example", limit - selection.tokens)
 
     def _keep_recent(self, selection: Selection, required: int) -> int:
-        job, needs, sizes = self._job, self._needs, self._job.conversation.tokens
-        cache, room, agent = job.ledger.model.cache, selection.room - DIGEST_FRAME, self._outline.is_agent
+        context, needs, sizes = self._context, self._needs, self._context.conversation.tokens
+        cache, room, agent = context.ledger.model.cache, selection.room - DIGEST_FRAME, self._outline.is_agent
         # At work, an agent's newest rounds are kept by their number.
-        recent = 0 if agent and self._outline.task < len(sizes) - 1 else job.policy.recent_tokens
-        if cache and cache.minimum <= _WORTH_REACHING and not job.ledger.cold:
+        recent = 0 if agent and self._outline.task < len(sizes) - 1 else context.policy.recent_tokens
+        if cache and cache.minimum <= _WORTH_REACHING and not context.ledger.cold:
             # A last message that the client will rewrite is no part of what the next request finds in the cache.
-            fleeting = sizes[-1] if job.ledger.precedent and job.ledger.precedent.rewritten else 0
+            fleeting = sizes[-1] if context.ledger.precedent and context.ledger.precedent.rewritten else 0
             recent = max(recent, cache.minimum - selection.tokens + fleeting)
-        if job.conversation.total - required < job.policy.min_history and not needs.everything:
+        if context.conversation.total - required < context.policy.min_history and not needs.everything:
             # So short a history is cut only because of the limit, so as much of it stays as can.
             recent = int(room * (1 - _HEADROOM * bool(cache))) - sum(self._allowance)
         wanted = sum(want.cut.tokens if want.cut else sizes[want.message] for want in needs.wants)
@@ -100,10 +100,10 @@ class Cut:
 
     def _instructions(self) -> list[Want]:
         """An agent's user says little, and any of it may be a task or a correction."""
-        conversation, wants, room = self._job.conversation, [], _INSTRUCTION_TOKENS
+        conversation, wants, room = self._context.conversation, [], _INSTRUCTION_TOKENS
         spoken = {conversation.keys[index]: index for index in self._outline.spoken}.values()
         # A harness's own notices, in tags, have what room is left.
-        for index in sorted(spoken, key=lambda index: (self._job.features.cues[index] & Cue.OUTPUT, -index)):
+        for index in sorted(spoken, key=lambda index: (self._context.features.cues[index] & Cue.OUTPUT, -index)):
             if index not in self._draft.selection and conversation.tokens[index] <= room:
                 room -= conversation.tokens[index]
                 wants.append(Want(index))
@@ -113,7 +113,7 @@ class Cut:
         return self._with(Digest("", "", (0, 0), (0, 0), sum(self._allowance)))
 
     def plan(self) -> Plan:
-        features, head, room = self._job.features, self._job.conversation.head, self._draft.room - DIGEST_FRAME
+        features, head, room = self._context.features, self._context.conversation.head, self._draft.room - DIGEST_FRAME
         share = min(1, max(room, 0) / max(sum(self._allowance), 1))
         entities, summary = (int(tokens * share) for tokens in self._allowance)
         if self._outline.is_agent:

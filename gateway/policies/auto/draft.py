@@ -4,16 +4,18 @@ from collections.abc import Iterable, Sequence
 
 from gateway.conversation import Excerpt, Note, Plan
 from gateway.policies.auto.want import Want
-from gateway.policies.base import Job
+from gateway.policies.base import Context
 from gateway.policies.notes import PER_QUOTE, QUOTES_FRAME
 from gateway.policies.selection import Selection
 from gateway.search.passages import merged
 
 
 class Draft:
-    def __init__(self, job: Job, selection: Selection, outputs: frozenset[int], notes: Sequence[Note] = ()) -> None:
+    def __init__(
+        self, context: Context, selection: Selection, outputs: frozenset[int], notes: Sequence[Note] = ()
+    ) -> None:
         """`outputs` are user messages that hold a tool's output."""
-        self._job, self.selection, self._outputs = job, selection, outputs
+        self._context, self.selection, self._outputs = context, selection, outputs
         self.notes: list[Note] = []
         self._quoted: dict[int, Excerpt | None] = {}
         self._open: Note | None = None
@@ -28,7 +30,7 @@ class Draft:
 
     @property
     def tokens(self) -> int:
-        return self._job.limit - self.room
+        return self._context.limit - self.room
 
     def add(self, note: Note) -> None:
         self.notes.append(note)
@@ -36,7 +38,7 @@ class Draft:
 
     def recall(self, wants: Iterable[Want], host: int, after: bool = False, within: int | None = None) -> None:
         """Quotes in `host` what can be quoted. Calls, results and attachments come back in their own place."""
-        messages, selection = self._job.conversation.messages, self.selection
+        messages, selection = self._context.conversation.messages, self.selection
         room, earlier = self.room if within is None else min(self.room, within), self._reopen(host, after)
         quoted = _quotations(earlier) if earlier else {}
         room, tokens = (room, earlier.tokens) if earlier else (room - QUOTES_FRAME, QUOTES_FRAME)
@@ -72,7 +74,7 @@ class Draft:
         return None
 
     def _size(self, index: int, cut: Excerpt | None) -> int:
-        return (cut.tokens if cut else self._job.conversation.tokens[index]) + PER_QUOTE
+        return (cut.tokens if cut else self._context.conversation.tokens[index]) + PER_QUOTE
 
     def plan(self) -> Plan:
         return self.selection.plan("", self.notes)

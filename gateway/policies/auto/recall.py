@@ -8,7 +8,7 @@ from gateway.policies.auto.bulky import Bulky
 from gateway.policies.auto.outline import Outline
 from gateway.policies.auto.standing import Standing
 from gateway.policies.auto.want import Want
-from gateway.policies.base import Job
+from gateway.policies.base import Context
 from gateway.search.cues import Cue
 from gateway.search.features import Question
 from gateway.search.question import asking_share, asks_for_compaction, is_about_everything, only_thanks
@@ -35,11 +35,16 @@ _GOLDEN = 0.618033988749895
 class Needs:
     """Of the newest request, whatever has been forwarded before it. `room` is the most that can be recalled."""
 
-    def __init__(self, job: Job, room: int) -> None:
-        self._job, self._conversation, self._features, self._room = job, job.conversation, job.features, room
-        self.outline = Outline(job.conversation, job.features)
-        self.standing = Standing(job, self.outline)
-        self._stop = job.conversation.question
+    def __init__(self, context: Context, room: int) -> None:
+        self._context, self._conversation, self._features, self._room = (
+            context,
+            context.conversation,
+            context.features,
+            room,
+        )
+        self.outline = Outline(context.conversation, context.features)
+        self.standing = Standing(context, self.outline)
+        self._stop = context.conversation.question
         self._asked = self._conversation.head < self._stop == self.outline.task
         self.scores: Scores | tuple[()] = ()
 
@@ -83,7 +88,7 @@ class Needs:
         if not self.need:
             return self.repeated
         self.scores = self._features.relevance.odds
-        ranked, bulky = self._ranked(), Bulky(self._job, self.outline, self._cues, self.need >= POINTING_NEED)
+        ranked, bulky = self._ranked(), Bulky(self._context, self.outline, self._cues, self.need >= POINTING_NEED)
         return [*self.repeated, *bulky.attachments(), *ranked[:3], *bulky.texts(self._room), *ranked[3:]]
 
     def _ranked(self) -> list[Want]:
@@ -96,11 +101,11 @@ class Needs:
         facts = np.argsort(-odds)[:_FACTS_CHECKED].tolist()
         for correction, fact in self.standing.corrections(facts, facts[:_FACTS_TRACED]):
             worth[correction] = max(worth[correction], worth[fact] * 1.01)
-        limit = self._job.policy.recall_tokens * (SEVERAL if self._cues & Cue.SEVERAL else 1)
+        limit = self._context.policy.recall_tokens * (SEVERAL if self._cues & Cue.SEVERAL else 1)
         order = np.argsort(-worth)
         order = order[
             (np.cumsum(sizes[order]) <= min(limit, 2 * self._room))
-            & (worth[order] >= (WORTH if self._job.ledger.cold else HELD_WORTH))
+            & (worth[order] >= (WORTH if self._context.ledger.cold else HELD_WORTH))
         ]
         return list(map(Want, order.tolist()))
 

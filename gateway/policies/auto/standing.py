@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from gateway.policies.auto.outline import Outline
 from gateway.policies.auto.want import Want
-from gateway.policies.base import Job
+from gateway.policies.base import Context
 from gateway.search.cues import Cue
 from gateway.search.ranker import SHORT_STATEMENT
 
@@ -37,10 +37,10 @@ _UPDATE = 32
 
 
 class Standing:
-    def __init__(self, job: Job, outline: Outline) -> None:
-        self._conversation, self._features, self._outline = job.conversation, job.features, outline
-        self._cues = job.features.cues[: len(outline.own)]
-        self._sizes = job.features.sizes[: len(outline.own)]
+    def __init__(self, context: Context, outline: Outline) -> None:
+        self._conversation, self._features, self._outline = context.conversation, context.features, outline
+        self._cues = context.features.cues[: len(outline.own)]
+        self._sizes = context.features.sizes[: len(outline.own)]
         self._statements = outline.own & (self._cues & Cue.QUESTION == 0)
 
     def instructions(self) -> list[Want]:
