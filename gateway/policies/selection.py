@@ -125,7 +125,9 @@ class Selection:
         if self.tokens <= self._context.ceiling:
             return
         pinned = set(self._pinned())
-        indexes = [i for i in ([*indexes, question] if self._context.may_cut_question else indexes) if i not in pinned]
+        if self._context.may_cut_question:
+            indexes = [*indexes, question]
+        indexes = [index for index in indexes if index not in pinned]
         sizes = self._conversation.tokens
         spare = self._context.ceiling - self.tokens + self._conversation.size(indexes)
         # What calls and reasoning take cannot be cut, so those messages go first and the rest share what is left.
