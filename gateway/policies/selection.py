@@ -144,9 +144,9 @@ class Selection:
             spare -= size
         if self.tokens > self._context.ceiling:
             raise ContextOverflow(
-                f"This request's maximum context length is {self._context.ceiling} tokens. However, its system messages, "
-                f"tools, pinned messages and newest messages take {self.tokens} tokens with the history left out. "
-                "Shorten them, ask for fewer output tokens, or raise the budget.",
+                f"This request's maximum context length is {self._context.ceiling} tokens. However, its system "
+                f"messages, tools, pinned messages and newest messages take {self.tokens} tokens with the history "
+                "left out. Shorten them, ask for fewer output tokens, or raise the budget.",
                 "messages",
             )
 
