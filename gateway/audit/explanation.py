@@ -8,8 +8,7 @@ import msgspec
 
 from gateway.audit.packing import unpack_ranges, unpack_roles, unpack_scores
 from gateway.audit.record import RECALLED, Outline, Record, Text
-from gateway.audit.tables import table
-from gateway.audit.wording import dollars, milliseconds, saving
+from gateway.audit.wording import dollars, milliseconds, saving, table
 
 Fate = Literal["kept", "recalled", "summarised", "dropped"]
 

@@ -1,8 +1,7 @@
 """A report as people read it."""
 
 from gateway.audit.queries import PERCENTILES, Report, Row
-from gateway.audit.tables import table
-from gateway.audit.wording import UNKNOWN, counted, dollars, milliseconds, money_saved, percent
+from gateway.audit.wording import UNKNOWN, counted, dollars, milliseconds, money_saved, percent, table
 
 MOST_ROWS = 100
 NAME_WIDTH = 48

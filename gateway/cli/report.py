@@ -30,7 +30,7 @@ def report(
 
     from gateway.audit.queries import GROUPS, open_records
     from gateway.audit.report import as_text
-    from gateway.audit.tables import spreadsheet
+    from gateway.audit.wording import spreadsheet
 
     if as_json and as_csv:
         raise InvalidRequest("choose one of --json and --csv")

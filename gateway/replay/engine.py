@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from gateway.audit.tables import table
-from gateway.audit.wording import UNKNOWN, counted, dollars, money_saved, percent
+from gateway.audit.wording import UNKNOWN, counted, dollars, money_saved, percent, table
 from gateway.config.policy import Policy
 from gateway.config.settings import Config
 from gateway.conversation import Message, digest
