@@ -24,15 +24,14 @@ import psutil
 from bench.suites import SHARED, read_suite
 from gateway import jsonio
 from gateway.apis import CHAT
-from gateway.audit.facts import Facts
 from gateway.audit.log import AuditLog
 from gateway.audit.outlets import DAY, FILE_BYTES
-from gateway.audit.record import record
 from gateway.config.policy import load_policy
 from gateway.config.settings import AuditSettings
 from gateway.models.model import Model, PromptCache, Usage
 from gateway.pruner import Options, Pruner
 from gateway.state.memory import NoStore
+from tests.audit.parts import facts
 from tests.servers import running_gateway, winnow
 
 RUNS = 3
@@ -41,7 +40,8 @@ PRICE = {"input": 1.0, "cache_read": 0.1, "cache_write": 1.25}
 CONFIG = {"models": {"m": {"base_url": "http://127.0.0.1:9/v1", "price": PRICE, "context_window": 10**6}}}
 
 
-def real_facts(home, messages):
+def real_records(home, messages):
+    """The record of each turn, with how many messages it had."""
     pruner, policy = Pruner(NoStore(), home / "cache"), load_policy("auto", home)
     whole = CHAT.parse(json.dumps({"model": "m", "messages": messages}).encode())
     for length in (index + 1 for index, message in enumerate(messages) if message["role"] == "user"):
@@ -53,15 +53,15 @@ def real_facts(home, messages):
             "prompt_tokens_details": {"cached_tokens": cached},
         }
         usage = Usage(prompt, cached, None, reported)
-        facts = Facts("chat", "key-0123456789ab", model="m", routed=True, policy="auto", status=200, ttft_ms=400.0)
         bill = pruner.settle(pruned, usage)
-        yield replace(facts, conversation=pruned.conversation, plan=pruned.plan, usage=usage, bill=bill)
+        planned = {"conversation": pruned.conversation, "plan": pruned.plan, "policy": "auto", "usage": usage}
+        yield length, facts(cost=bill.cost, cost_without=bill.cost_without, client="key-0123456789ab", **planned)
 
 
 def write_log(folder, samples, count):
     """Gives the oldest record's id, and the log's size."""
     folder.mkdir(parents=True)
-    rng, records, began, size = random.Random(0), list(map(record, samples)), time.time() - 20 * DAY, 0
+    rng, records, began, size = random.Random(0), [record for _, record in samples], time.time() - 20 * DAY, 0
     per_file = FILE_BYTES * len(records) // sum(len(jsonio.dumps(each)) for each in records)
     for start in range(0, count, per_file):
         with (folder / f"{start}.jsonl").open("wb") as file:
@@ -91,8 +91,8 @@ def time_writing(home, samples):
     terminal, quiet = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     os.dup2(quiet, 2)
     for name, chosen in (("short conversations", samples[:5]), ("the longest conversations", samples[-50:])):
-        times = [seconds(lambda facts=facts: log.write(facts)) for facts in chosen * (2000 // len(chosen))]
-        name = f"write a record, {name} (to {len(chosen[-1].conversation)} messages)"
+        times = [seconds(lambda record=record: log.write(record)) for _, record in chosen * (2000 // len(chosen))]
+        name = f"write a record, {name} (to {chosen[-1][0]} messages)"
         print(f"{name:<64}{statistics.median(times) * 1e6:8.0f} µs")
     log.close()
     os.dup2(terminal, 2)
@@ -119,7 +119,7 @@ def main(shared, home):
         return lambda: subprocess.run(winnow(*args), env=env, check=True, capture_output=True)
 
     messages = read_suite(shared, "longmemeval", 1)[0]["messages"]
-    samples = list(real_facts(home, messages))
+    samples = list(real_records(home, messages))
     time_writing(home, samples)
     write_log(home / "audit", samples, 100_000)
     time_dashboard(home)
@@ -127,11 +127,11 @@ def main(shared, home):
         oldest, size = write_log(home / str(count), samples, count)
         show(f"report, {count:,} records ({size / 1e6:,.0f} MB)", command("report", home / str(count)))
         show(f"explain, the oldest of {count:,} records", command("explain", oldest, home / str(count)))
-    for facts in (samples[4], samples[-1]):
-        file, size = home / "request.json", f"{facts.conversation.total:,} tokens"
-        file.write_text(json.dumps({"model": "m", "messages": messages[: len(facts.conversation)]}))
+    for length, record in (samples[4], samples[-1]):
+        file, size = home / "request.json", f"{record.tokens_in:,} tokens"
+        file.write_text(json.dumps({"model": "m", "messages": messages[:length]}))
         show(f"prune, {size}", command("prune", file))
-        for policy in ("auto", "dycp", "acm", "recent") if facts is samples[-1] else ("auto",):
+        for policy in ("auto", "dycp", "acm", "recent") if record is samples[-1][1] else ("auto",):
             show(f"replay, {size}, {policy} beside off", command("replay", file, "--policy", policy))
 
 

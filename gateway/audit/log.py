@@ -5,11 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from gateway import jsonio
-from gateway.audit.facts import Facts
 from gateway.audit.metrics import Metrics
 from gateway.audit.outlets import Files, Stream
 from gateway.audit.reading import FOLDER
-from gateway.audit.record import Record, record
+from gateway.audit.record import Record
 from gateway.audit.wording import console_line
 from gateway.config.settings import AuditSettings
 
@@ -21,7 +20,9 @@ CONSOLE_PAUSE = 0.05
 
 class AuditLog:
     def __init__(self, settings: AuditSettings, home: Path) -> None:
-        self.folder, self.metrics, self._store_text = home / FOLDER, Metrics(), settings.store_text
+        self.folder = home / FOLDER
+        self.metrics = Metrics()
+        self.store_text = settings.store_text
         self._console = Stream(STDERR, pause=CONSOLE_PAUSE) if settings.console else None
         # Each outlet, with the records it has lost since its last line. Its next line reports them.
         self._outlets: dict[Files | Stream, int] = {}
@@ -30,21 +31,20 @@ class AuditLog:
         if settings.output != "files":
             self._outlets[self._stdout(home)] = 0
 
-    def write(self, facts: Facts) -> None:
-        """Called on the event loop, once for each request. Never raises."""
-        try:
-            entry = record(facts, self._store_text)
-        except Exception as error:
-            logger.warning("The audit record of %s could not be made (%s).", facts.request_id, type(error).__name__)
-            for outlet in self._outlets:
-                self._lose(outlet)
-            return
+    def write(self, entry: Record, routed: bool = True) -> None:
+        """Called on the event loop, once for each request. Never raises. `routed` says that its model has a route."""
         self._store(entry)
         if self._console:
             self._console.write(console_line(entry).encode())
         # Shared counters are files, and opening one can fail.
         with suppress(OSError):
-            self.metrics.count(entry, facts.routed)
+            self.metrics.count(entry, routed)
+
+    def lose(self, request_id: str, error: Exception) -> None:
+        """Counts a request whose record could not be made."""
+        logger.warning("The audit record of %s could not be made (%s).", request_id, type(error).__name__)
+        for outlet in self._outlets:
+            self._lose(outlet)
 
     def close(self) -> None:
         for outlet in (*self._outlets, self._console):

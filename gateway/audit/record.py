@@ -12,7 +12,6 @@ from typing import Any
 from msgspec import Struct
 
 from gateway import jsonio
-from gateway.audit.facts import Facts
 from gateway.audit.packing import Scores, pack_ranges, pack_roles, pack_scores
 from gateway.conversation import Conversation, Plan, clean
 from gateway.models.model import Usage
@@ -90,39 +89,13 @@ class Record(Struct, kw_only=True, omit_defaults=True):
         return self.status < 300 or self.ttft_ms is not None or self.cost is not None
 
 
-def record(facts: Facts, store_text: bool = False) -> Record:
-    conversation, plan, usage, bill = facts.conversation, facts.plan, facts.usage, facts.bill
-    tokens_in = conversation.total if conversation else 0
-    tokens_out = plan.tokens if plan else tokens_in
-    return Record(
-        v=VERSION,
-        time=datetime.fromtimestamp(facts.time, UTC).isoformat(timespec="milliseconds")[:-6] + "Z",
-        request_id=facts.request_id,
-        api=facts.api,
-        client=facts.client,
-        model=facts.model and clean(facts.model[:NAME_LENGTH]),
-        policy=facts.policy,
-        stream=facts.stream,
-        shadow=facts.shadow,
-        status=facts.status,
-        error=facts.error,
-        fallback=facts.fallback,
-        retries=facts.retries,
-        tokens_in=tokens_in,
-        tokens_out=tokens_out,
-        tokens_saved=tokens_in - tokens_out,
-        overhead_ms=facts.overhead_ms,
-        ttft_ms=facts.ttft_ms,
-        duration_ms=facts.duration_ms,
-        prompt_tokens=usage.prompt if usage else None,
-        cached_tokens=usage.cached if usage else None,
-        cost=bill.cost and round(bill.cost, 10),
-        cost_without=bill.cost_without and round(bill.cost_without, 10),
-        measured=bill.measured,
-        usage=_reported(usage) if usage else None,
-        plan=outline(conversation, plan) if conversation and plan else None,
-        text=_text(conversation, plan) if store_text and conversation and plan else None,
-    )
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def bounded(name: str | None) -> str | None:
+    """For a name that a client chose."""
+    return name and clean(name[:NAME_LENGTH])
 
 
 def outline(conversation: Conversation, plan: Plan) -> Outline:
@@ -152,13 +125,13 @@ def _ranges(indexes: Iterable[int]) -> str:
     return pack_ranges(sorted(set(indexes)))
 
 
-def _reported(usage: Usage) -> dict[str, Any] | None:
+def reported(usage: Usage) -> dict[str, Any] | None:
     """Left out if it is huge, or holds an escape: DuckDB skips a line that has a lone surrogate."""
     encoded = jsonio.dumps(usage.reported)
     return usage.reported if len(encoded) <= USAGE_BYTES and b"\\ud" not in encoded else None
 
 
-def _text(conversation: Conversation, plan: Plan) -> Text:
+def stored_text(conversation: Conversation, plan: Plan) -> Text:
     length = min(OPENING_LENGTH, TEXT_LENGTH // len(conversation))
     digests = [note.digest for note in plan.notes if note.digest]
     return Text(

@@ -14,10 +14,10 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.apis import CHAT, WIRES
 from gateway.apis.base import Wire
-from gateway.audit.facts import Facts
 from gateway.errors import ContextOverflow, InvalidRequest, TooLarge, WinnowError, described
 from gateway.proxy.body import ClientLeft, decompress, receive_body
 from gateway.proxy.exchange import Exchange
+from gateway.proxy.facts import Facts
 from gateway.proxy.services import Services
 from gateway.proxy.transports.base import JSON
 

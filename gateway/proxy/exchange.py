@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from gateway.audit.facts import Facts
 from gateway.audit.log import AuditLog
+from gateway.proxy.facts import Facts, record
 from gateway.proxy.transports.base import Headers
 
 
@@ -43,7 +43,12 @@ class Exchange:
         """Writes the audit line, once. That comes before the answer's end, so that no finished request lacks one."""
         if not self.recorded:
             self.recorded, self.facts.duration_ms = True, self.elapsed_ms()
-            self.audit.write(self.facts)
+            try:
+                entry = record(self.facts, self.audit.store_text)
+            except Exception as error:
+                self.audit.lose(self.facts.request_id, error)
+            else:
+                self.audit.write(entry, self.facts.routed)
 
     async def start(self, status: int, headers: Headers) -> None:
         self.answering = True

@@ -5,7 +5,6 @@ from functools import partial
 
 from gateway.apis.base import Request, Wire
 from gateway.apis.limits import check_values
-from gateway.audit.facts import Facts
 from gateway.config.files import count
 from gateway.config.routes import Target
 from gateway.config.settings import MAX_MODEL_NAME, Config
@@ -14,6 +13,7 @@ from gateway.errors import InvalidRequest
 from gateway.models.catalog import Catalog
 from gateway.models.model import Usage
 from gateway.proxy.exchange import Exchange
+from gateway.proxy.facts import Facts
 from gateway.proxy.planner import Planner
 from gateway.proxy.relay import relay
 from gateway.proxy.transports.base import Outbound, Reply

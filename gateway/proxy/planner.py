@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 from gateway.apis.base import Request
-from gateway.audit.facts import Facts
 from gateway.errors import ContextOverflow, described
 from gateway.models.model import Usage
+from gateway.proxy.facts import Facts
 from gateway.pruner import Options, Pruned, Pruner
 from gateway.state.store import BufferedStore
 

@@ -1,41 +1,61 @@
 """Records, files and commands for the audit's tests."""
 
 import json
+import secrets
 import time
 from contextlib import closing
 
 import httpx
 from typer.testing import CliRunner
 
-from gateway.audit.facts import Facts
 from gateway.audit.log import AuditLog
+from gateway.audit.record import VERSION, Record, bounded, outline, reported, stored_text, timestamp
 from gateway.cli.main import app
 from gateway.config.settings import AuditSettings
 from gateway.conversation import Conversation, Message, Plan
 from gateway.errors import WinnowError
-from gateway.models.model import Bill
 
 PRICE = {"input": 2.0, "cache_read": 0.2}
 
 
 def facts(tokens_in=1000, tokens_out=400, cost=0.4, cost_without=1.0, measured=True, age=0, **fields):
-    """A served request of three messages, of which the last was kept."""
+    """The record of a served request of three messages, of which the last was kept."""
     messages = [Message.of("user", "one"), Message.of("assistant", "two"), Message.of("user", "three")]
+    conversation = fields.pop("conversation", Conversation(messages, [tokens_in - tokens_out, 0, tokens_out]))
+    plan = fields.pop("plan", Plan((2,), tokens_out, "relevant spans"))
+    usage = fields.pop("usage", None)
+    tokens_in = conversation.total if conversation else 0
+    tokens_out = plan.tokens if plan else tokens_in
     usual = {
+        "v": VERSION,
+        "time": timestamp(fields.pop("time", time.time() - age)),
+        "request_id": secrets.token_hex(12),
         "api": "chat",
         "client": "app",
-        "time": time.time() - age,
-        "model": "m",
-        "routed": True,
+        "model": bounded(fields.pop("model", "m")),
         "policy": "dycp",
-        "conversation": Conversation(messages, [tokens_in - tokens_out, 0, tokens_out]),
-        "plan": Plan((2,), tokens_out, "relevant spans"),
+        "stream": False,
+        "shadow": False,
         "status": 200,
+        "error": None,
+        "fallback": None,
+        "retries": 0,
+        "tokens_in": tokens_in,
+        "tokens_out": tokens_out,
+        "tokens_saved": tokens_in - tokens_out,
         "overhead_ms": 1.0,
         "ttft_ms": 100.0,
-        "bill": Bill(cost, cost_without, measured),
+        "duration_ms": 0.0,
+        "prompt_tokens": usage and usage.prompt,
+        "cached_tokens": usage and usage.cached,
+        "cost": cost,
+        "cost_without": cost_without,
+        "measured": measured,
+        "usage": usage and reported(usage),
+        "plan": plan and outline(conversation, plan),
+        "text": stored_text(conversation, plan) if fields.pop("store_text", False) else None,
     }
-    return Facts(**{**usual, **fields})
+    return Record(**{**usual, **fields})
 
 
 def refused(status, **fields):

@@ -7,7 +7,6 @@ from contextlib import closing, suppress
 from gateway.audit import outlets
 from gateway.audit.log import AuditLog
 from gateway.config.settings import AuditSettings
-from gateway.conversation import Plan
 from tests.audit.parts import facts, lines_of, refused, run_json, write_log
 from tests.servers import eventually
 
@@ -74,7 +73,7 @@ def test_records_that_cannot_be_made_or_written_are_counted_by_the_next(tmp_path
         log.write(facts())
         log.write(facts())
         log.folder.unlink()
-        log.write(facts(plan=Plan((0,), 1, "faulty", scores=["not a number"])))
+        log.lose("0123", ValueError())
         log.write(facts())
         log.write(facts())
     assert [line.get("lost") for line in lines_of(log.folder)] == [3, None]
@@ -110,7 +109,7 @@ def test_the_console_has_one_line_a_request_whatever_the_model_is_called(tmp_pat
 def test_names_that_clients_invent_cannot_multiply_the_metrics_or_crowd_out_real_models(tmp_path):
     with opened(tmp_path) as log:
         for number in range(300):
-            log.write(refused(404, model=f"unrouted-{number}", routed=False))
+            log.write(refused(404, model=f"unrouted-{number}"), routed=False)
             log.write(refused(404, model=f"unserved-{number}"))
         for number in range(300):
             log.write(facts(model=f"served-{number}"))

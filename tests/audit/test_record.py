@@ -1,5 +1,4 @@
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -24,13 +23,14 @@ ROLES = ["system", *["user", "assistant"] * 4, "user"]
 FATES = ["kept", "dropped", "summarised", "recalled", "summarised", "summarised", "dropped", "kept", "kept", "kept"]
 
 
-def planned():
+def planned(notes=None, **fields):
     conversation = Conversation([Message.of(role, f"secret {n}") for n, role in enumerate(ROLES)], [90] * 10)
     digest = Digest("secret entities", "secret summary", (2, 6), (4, 6), 20)
-    notes = Note(7, 20, digest), Note(9, 30, quoted=(3,), excerpts=(Excerpt(3, ((0, 4),), 5),))
+    notes = notes or (Note(7, 20, digest), Note(9, 30, quoted=(3,), excerpts=(Excerpt(3, ((0, 4),), 5),)))
     why = {"system": [0], "structure": [7], "newest": [9, 8]}
     scores = [0, -1, -0.8, 4.1, -0.6, -0.4, -0.2, 0, 0.2, 0.4]
-    return facts(conversation=conversation, plan=Plan((0, 7, 8, 9), 300, "cut: cache expired", notes, (), why, scores))
+    plan = Plan((0, 7, 8, 9), 300, "cut: cache expired", notes, (), why, scores)
+    return facts(conversation=conversation, plan=plan, **fields)
 
 
 def test_a_line_of_format_1_is_still_reported_and_explained(tmp_path):
@@ -59,8 +59,7 @@ def test_a_plan_is_still_written_as_format_1_has_it(tmp_path):
 
 
 def test_a_quotation_that_is_only_held_is_told_from_one_for_this_question(tmp_path):
-    request = planned()
-    request.plan = replace(request.plan, notes=(Note(7, 30, quoted=(1,)), Note(9, 30, quoted=(3,))))
+    request = planned(notes=(Note(7, 30, quoted=(1,)), Note(9, 30, quoted=(3,))))
     messages = run_json("explain", request.request_id, write_log(tmp_path, request))["messages"]
     reasons = [message["reason"] for message in messages if message["fate"] == "recalled"]
     assert reasons == ["a standing note, or recalled earlier", "relevant to the question"]
@@ -72,9 +71,9 @@ def test_a_field_that_a_later_release_adds_is_no_obstacle(tmp_path):
 
 
 def test_messages_entities_and_summaries_are_stored_only_on_request(tmp_path):
-    request = planned()
-    assert "secret" not in str(lines_of(write_log(tmp_path / "default", request)))
-    shown = run("explain", request.request_id, write_log(tmp_path / "opted", request, store_text=True)).stdout
+    request = planned(store_text=True)
+    assert "secret" not in str(lines_of(write_log(tmp_path / "default", planned())))
+    shown = run("explain", request.request_id, write_log(tmp_path / "opted", request)).stdout
     assert all(text in shown for text in ("secret 3", "secret entities", "secret summary"))
 
 
