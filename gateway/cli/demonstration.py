@@ -1,14 +1,10 @@
 """`winnow demo`: one request through a real gateway under each policy, drawn from what its audit log says."""
 
 import os
-import socket
-import subprocess
-import sys
 import tempfile
 import textwrap
-import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -19,12 +15,12 @@ from gateway import jsonio
 from gateway.audit.packing import unpack_ranges
 from gateway.audit.record import Record
 from gateway.audit.wording import percent
+from gateway.cli.background import HOST, Gateway, running_gateway
 from gateway.cli.bakery import Story, bakery
 from gateway.errors import WinnowError
 from gateway.search.lexicon import load_lexicon
 
 _CONFIG = "models: {demo: {provider: demo}}\n"
-_HOST = "127.0.0.1"
 _LABELS = {"off": "without Winnow", "auto": "auto (default)", "dycp": "dycp", "acm": "acm", "recent": "newest only"}
 _SCREEN, _LABEL, _BAR = 80, 15, 42
 _SENT, _SUMMARISED, _DROPPED = "█", "░", "·"
@@ -36,43 +32,20 @@ def demonstrate() -> None:
     with tempfile.TemporaryDirectory(prefix="winnow-demo-") as folder:
         # The gateway would build it while serving, and on a slow machine forward the first request whole meanwhile.
         load_lexicon(Path(folder) / "cache")
-        with _gateway(Path(folder)) as port:
-            sizes = {policy: _ask(port, story, policy) for policy in _LABELS if policy != "recent"}
-            _ask(port, story, "recent", budget=sizes["auto"])
+        with _gateway(Path(folder)) as gateway:
+            sizes = {policy: _ask(gateway.port, story, policy) for policy in _LABELS if policy != "recent"}
+            _ask(gateway.port, story, "recent", budget=sizes["auto"])
         lines = [line for path in Path(folder).glob("audit/*.jsonl") for line in path.read_bytes().splitlines()]
     records = {record.policy: record for record in map(msgspec.json.Decoder(Record).decode, lines)}
     typer.echo("\n".join(_screen(story, [records[policy] for policy in _LABELS])))
 
 
-@contextmanager
-def _gateway(home: Path) -> Iterator[int]:
-    """`winnow serve`, apart from the user's own settings, caches and audit log. Gives its port."""
-    config, log = home / "config.yaml", home / "output.txt"
+def _gateway(home: Path) -> AbstractContextManager[Gateway]:
+    """Apart from the user's own settings, caches and audit log."""
+    config = home / "config.yaml"
     config.write_text(_CONFIG)
-    with socket.create_server((_HOST, 0)) as probe:
-        port = probe.getsockname()[1]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("WINNOW_")}
-    # -P: a folder called `gateway` in the working directory is not ours.
-    command = [sys.executable, "-P", "-m", "gateway", "serve", "--config", str(config), "--port", str(port)]
-    with (
-        log.open("wb") as output,
-        subprocess.Popen(
-            command, env={**environment, "WINNOW_HOME": str(home)}, stdout=output, stderr=output
-        ) as server,
-    ):
-        try:
-            while not _listening(port):
-                if server.poll() is not None:
-                    raise WinnowError(f"The demo's gateway did not start:\n{log.read_text()}")
-                time.sleep(0.05)
-            yield port
-        finally:
-            server.terminate()
-
-
-def _listening(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex((_HOST, port)) == 0
+    return running_gateway(config, home, {**environment, "WINNOW_HOME": str(home)})
 
 
 def _ask(port: int, story: Story, policy: str, budget: int | None = None) -> int:
@@ -81,7 +54,7 @@ def _ask(port: int, story: Story, policy: str, budget: int | None = None) -> int
     if budget:
         headers["x-winnow-budget"] = str(budget)
     body = jsonio.dumps({"model": "demo", "messages": story.messages})
-    with closing(HTTPConnection(_HOST, port)) as connection:
+    with closing(HTTPConnection(HOST, port)) as connection:
         connection.request("POST", "/v1/chat/completions", body, headers)
         response = connection.getresponse()
         reply = response.read().decode()
