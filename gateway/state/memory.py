@@ -1,12 +1,12 @@
 """What this process has seen lately."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import msgspec
+from cachetools import LRUCache
 
 from gateway.state.store import Store
 
@@ -75,24 +75,23 @@ class Memo(Generic[K, V]):
 
 
 class Recent(Generic[K, V]):
-    """The most recently used of a few large values, in at most `capacity` bytes. The newest stays whatever its size."""
+    """The most recently used values, in at most `capacity` bytes. The newest stays whatever its size."""
 
     def __init__(self, capacity: int, weigh: Callable[[V], int]) -> None:
-        self._capacity, self._weigh, self._lock = capacity, weigh, threading.Lock()
-        self._values: OrderedDict[K, V] = OrderedDict()
-        self._weight = 0
+        self._values: LRUCache[K, V] = LRUCache(capacity, lambda value: min(weigh(value), capacity))
+        self._lock = threading.Lock()
 
     def get(self, key: K) -> V | None:
-        return self._values.get(key)
+        with self._lock:
+            return self._values.get(key)
 
     def put(self, key: K, value: V) -> None:
         with self._lock:
-            if (old := self._values.pop(key, None)) is not None:
-                self._weight -= self._weigh(old)
-            self._weight += self._weigh(value)
-            while self._values and self._weight > self._capacity:
-                self._weight -= self._weigh(self._values.popitem(last=False)[1])
             self._values[key] = value
+
+    def delete(self, key: K) -> None:
+        with self._lock:
+            self._values.pop(key, None)
 
 
 class Cached:
@@ -129,6 +128,9 @@ class NoStore:
     def put(self, items: object, ttl: float | None = None) -> None:
         pass
 
+    def delete(self, keys: Sequence[str]) -> None:
+        pass
+
     def close(self) -> None:
         pass
 
@@ -145,14 +147,18 @@ class Locks:
             return self._locks.setdefault(key, threading.Lock())
 
 
-class Records(Generic[V]):
-    def __init__(self, store: Store, kind: str, shape: type[V], ttl: float, capacity: int = 2**22) -> None:
-        self._store, self._kind, self._ttl = store, kind, ttl
+class RecordStore(Generic[V]):
+    """Values of one type under digests: looked for in memory, then in the store."""
+
+    def __init__(self, store: Store, kind: str, shape: type[V], ttl: float, capacity: int) -> None:
+        self._store = store
+        self._kind = kind
+        self._ttl = ttl
         self._decoder = msgspec.msgpack.Decoder(shape)
-        self._memo: Memo[bytes, bytes] = Memo(capacity, len)
+        self._recent: Recent[bytes, bytes] = Recent(capacity, lambda record: len(record) + _ENTRY)
 
     def get(self, key: bytes) -> V | None:
-        record = self._memo.get(key) or self._store.get([f"{self._kind}:{key.hex()}"])[0]
+        record = self._recent.get(key) or self._store.get([self._name(key)])[0]
         try:
             return self._decoder.decode(record) if record else None
         except msgspec.DecodeError:
@@ -160,5 +166,13 @@ class Records(Generic[V]):
 
     def put(self, key: bytes, value: V) -> None:
         record = msgspec.msgpack.encode(value)
-        self._memo.put(key, record)
-        self._store.put({f"{self._kind}:{key.hex()}": record}, self._ttl)
+        self._recent.put(key, record)
+        self._store.put({self._name(key): record}, self._ttl)
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        for key in keys:
+            self._recent.delete(key)
+        self._store.delete([self._name(key) for key in keys])
+
+    def _name(self, key: bytes) -> str:
+        return f"{self._kind}:{key.hex()}"

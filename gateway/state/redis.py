@@ -39,7 +39,10 @@ class RedisBackend:
         with self._translated():
             batch = self._client.pipeline(transaction=False)
             for key, (value, ttl) in entries.items():
-                batch.execute_command("SET", PREFIX + key, value, "PX", math.ceil(ttl * 1000))
+                if ttl:
+                    batch.execute_command("SET", PREFIX + key, value, "PX", math.ceil(ttl * 1000))
+                else:
+                    batch.unlink(PREFIX + key)
             (batch if entries else batch.ping()).execute()
 
     def sizes(self) -> Iterator[tuple[str, int]]:

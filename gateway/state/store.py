@@ -23,12 +23,20 @@ class Store(Protocol):
     def put(self, items: Mapping[str, bytes], ttl: float | None = None) -> None:
         """May return before the items are written."""
 
+    def delete(self, keys: Sequence[str]) -> None:
+        """May return before the keys are removed."""
+
     def close(self) -> None: ...
 
 
 class Entry(NamedTuple):
     value: bytes
     ttl: float
+    """Zero deletes the key."""
+
+    @property
+    def current(self) -> bytes | None:
+        return self.value if self.ttl else None
 
 
 class Backend(Protocol):
@@ -96,7 +104,9 @@ class BufferedStore:
                 self._fail(error)
                 self._work.set()
         found = zip(keys, unwritten, records, strict=True)
-        return [entry.value if entry else _verified(key, record) for key, entry, record in found]
+        return [
+            (entry.value if entry.ttl else None) if entry else _verified(key, record) for key, entry, record in found
+        ]
 
     def put(self, items: Mapping[str, bytes], ttl: float | None = None) -> None:
         with self._lock:
@@ -106,6 +116,11 @@ class BufferedStore:
                     self._weight += len(key) + len(value)
         if not self._work.is_set():
             self._work.set()
+
+    def delete(self, keys: Sequence[str]) -> None:
+        with self._lock:
+            self._pending.update(dict.fromkeys(keys, Entry(b"", 0)))
+        self._work.set()
 
     def flush(self) -> Future[None]:
         """Writes at once what has been put. The future is done when that is over, even if it failed."""
