@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -30,6 +31,7 @@ def digest(*parts: bytes) -> bytes:
 class Call:
     name: str
     arguments: str
+    id: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,14 @@ class Message:
     """A digest of what the message says, whatever its API, ids and cache marks."""
     source: bytes
     """The message as it came. Only its own wire format reads this."""
+    call_id: str = ""
+    """For a tool result, the id of the call that it answers. `Conversation.callers` pairs the two."""
+    running: bool = False
+    """A tool result that leaves its call open, so that further results may follow in later turns."""
+    lasting: bool = False
+    """It must stay whole and in place, because it loads a tool or holds a document that citations count."""
+    editable: bool = True
+    """An `Edit` takes effect on it. It does not on a screenshot or another output with no text of its own."""
 
     @classmethod
     def of(
@@ -73,7 +83,7 @@ class Message:
         source: bytes = b"",
     ) -> "Message":
         content, name, unseen, attachments = clean(content), clean(name), clean(unseen), tuple(attachments)
-        calls = tuple(Call(clean(call.name), clean(call.arguments)) for call in calls)
+        calls = tuple(Call(clean(call.name), clean(call.arguments), call.id) for call in calls)
         text = "\n".join([content, *(f"{call.name} {call.arguments}" for call in calls)])
         letter = "c" if calls else role[0]
         key = digest(letter.encode(), name.encode(), text.encode(), unseen.encode(), *(a.key for a in attachments))
@@ -128,6 +138,35 @@ class Conversation:
     @cached_property
     def turns(self) -> list[Turn]:
         return list(map(range, self.starts, [*self.starts[1:], len(self)]))
+
+    @cached_property
+    def callers(self) -> dict[int, tuple[int, Call]]:
+        """For each tool result that answers a call: the index of the message that made the call, and the call.
+
+        Clients reuse ids and leave them out. So the unanswered calls of the newest round come first, by id, then any
+        earlier call by id, and then the unanswered calls in their order.
+        """
+        callers: dict[int, tuple[int, Call]] = {}
+        by_id: dict[str, tuple[int, Call]] = {}
+        unanswered: dict[str, deque[tuple[int, Call]]] = {}
+        for index in self.indexes("ct"):
+            message = self.messages[index]
+            if message.calls:
+                unanswered = {}
+                for call in message.calls:
+                    by_id[call.id] = (index, call)
+                    unanswered.setdefault(call.id, deque()).append((index, call))
+                continue
+            call_id = message.call_id
+            if not call_id or call_id not in by_id:
+                call_id = next(iter(unanswered), call_id)
+            if call_id in unanswered:
+                callers[index] = unanswered[call_id].popleft()
+                if not unanswered[call_id]:
+                    del unanswered[call_id]
+            elif call_id in by_id:
+                callers[index] = by_id[call_id]
+        return callers
 
     def block(self, index: int) -> range:
         """A call with all its results, or a message alone. Pairing is by position, since clients reuse ids."""

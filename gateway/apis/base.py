@@ -21,7 +21,7 @@ class Mark:
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
-class Piece(Message):
+class WireMessage(Message):
     """A message, with what a wire format needs to know of it without reading its source again."""
 
     marks: tuple[Mark, ...] = ()
@@ -43,7 +43,7 @@ class Request:
     body: bytes
     fields: Fields
     model: str
-    messages: Sequence[Piece]
+    messages: Sequence[WireMessage]
     """At the grain of chat completions, whatever the API, so that a conversation gets the same plan in each."""
     schemas: Sequence[bytes] = ()
     """JSON that takes room in the prompt: tools and response formats."""
@@ -58,6 +58,8 @@ class Request:
     """The reply is free text that the gateway may take as an ask, and follow with another call."""
     compacts: bool = False
     """The API itself says that the client wants a summary to stand for its history."""
+    server_tools: bool = False
+    """The provider may run tools of its own, such as web search, whose results count in the usage it reports."""
     remedy: Literal["drop_block", "strip"] | None = None
     """For signed thinking, once the upstream has refused the request without it."""
 

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 
-from gateway.apis.base import Json, Mark, Marks, Piece, Request
+from gateway.apis.base import Json, Mark, Marks, Request, WireMessage
 from gateway.apis.fields import field
 from gateway.apis.thinking import BLOCKS as THINKING
 from gateway.conversation import Rewrite
@@ -20,7 +20,7 @@ def marks_of(holder: Json) -> list[Mark]:
     return [Mark(name, holder[name]) for name in FIELDS if isinstance(holder.get(name), dict)]
 
 
-def client_marks(fields: Fields, messages: Sequence[Piece], on_tools: Sequence[Mark]) -> Marks:
+def client_marks(fields: Fields, messages: Sequence[WireMessage], on_tools: Sequence[Mark]) -> Marks:
     placed = [(-1, mark) for mark in on_tools]
     placed += [(index, mark) for index, message in enumerate(messages) if message.marks for mark in message.marks]
     placed += [(len(messages), mark) for mark in marks_of({ANTHROPIC: field(fields, ANTHROPIC)})]

@@ -7,9 +7,9 @@ from typing import Any
 
 from gateway import jsonio
 from gateway.apis import thinking
-from gateway.apis.base import Json, Mark, Piece, Progress, Request, Wire
+from gateway.apis.base import Json, Mark, Progress, Request, Wire, WireMessage
 from gateway.apis.caching import ANTHROPIC, client_marks, marked, marks_of
-from gateway.apis.content import REMEMBERED, Draft, edited, parts
+from gateway.apis.content import REMEMBERED, MessageBuilder, edited, parts
 from gateway.apis.fields import (
     choice,
     event_data,
@@ -42,17 +42,28 @@ class Chat(Wire):
     path = "/chat/completions"
 
     def __init__(self) -> None:
-        self._known: Memo[bytes, Piece] = Memo(REMEMBERED, lambda message: 2 * len(message.source))
+        self._known: Memo[bytes, WireMessage] = Memo(REMEMBERED, lambda message: 2 * len(message.source))
 
     def parse(self, body: bytes) -> Request:
         fields, model = read_body(body)
         sources = history(fields, "messages")
         messages = self._known.fill(sources, lambda gaps: [_message(sources[i], f"messages[{i}]") for i in gaps])
-        schemas, on_tools = read_schemas(fields, "functions", "response_format")
+        schemas = read_schemas(fields, "functions", "response_format")
         stream, options = bool(setting(fields, "stream", bool)), setting(fields, "stream_options", dict) or {}
         output = output_limit(fields, "max_completion_tokens", "max_tokens")
-        marks, hides_usage = client_marks(fields, messages, on_tools), stream and not options.get("include_usage")
-        return Request(body, fields, model, messages, schemas, stream, output, marks, hides_usage=hides_usage)
+        marks, hides_usage = client_marks(fields, messages, schemas.marks), stream and not options.get("include_usage")
+        return Request(
+            body=body,
+            fields=fields,
+            model=model,
+            messages=messages,
+            schemas=schemas.shown,
+            server_tools=schemas.server_tools,
+            stream=stream,
+            output=output,
+            marks=marks,
+            hides_usage=hides_usage,
+        )
 
     def render(self, request: Request, rewrite: Rewrite | None, model: str, ask_usage: bool) -> bytes:
         if not ask_usage:
@@ -89,29 +100,33 @@ class Chat(Wire):
         return b"data: %b\n\n" % self.error(error)
 
 
-def _message(source: bytes, param: str) -> Piece:
+def _message(source: bytes, param: str) -> WireMessage:
     value = read_object(source, param)
-    role, draft = choice(value.get("role"), _ROLES, f"{param}.role"), Draft()
+    role, builder = choice(value.get("role"), _ROLES, f"{param}.role"), MessageBuilder()
     if "thinking_blocks" in value:
-        draft.read(optional(value["thinking_blocks"], list, f"{param}.thinking_blocks"), f"{param}.thinking_blocks")
-    draft.read(value.get("content"), f"{param}.content")
+        builder.read(optional(value["thinking_blocks"], list, f"{param}.thinking_blocks"), f"{param}.thinking_blocks")
+    builder.read(value.get("content"), f"{param}.content")
     if role == "assistant":
         # litellm gives the text of the thinking blocks here too.
-        draft.unseen = draft.unseen or [value[name] for name in _REASONING if isinstance(value.get(name), str)][:1]
+        builder.unseen = builder.unseen or [value[name] for name in _REASONING if isinstance(value.get(name), str)][:1]
         for place, call in enumerate(optional(value.get("tool_calls"), list, f"{param}.tool_calls") or []):
-            _read_call(draft, call, f"{param}.tool_calls[{place}]")
+            _read_call(builder, call, f"{param}.tool_calls[{place}]")
         if value.get("function_call"):
-            _read_call(draft, {"function": value["function_call"]}, f"{param}.function_call")
-    draft.marks += marks_of(value)
-    return draft.piece(Piece, role, source, optional(value.get("name"), str, f"{param}.name") or "")
+            _read_call(builder, {"function": value["function_call"]}, f"{param}.function_call")
+    builder.marks += marks_of(value)
+    name = optional(value.get("name"), str, f"{param}.name") or ""
+    if role == "tool":
+        return builder.build(WireMessage, role, source, name, call_id=str(value.get("tool_call_id") or ""))
+    return builder.build(WireMessage, role, source, name)
 
 
-def _read_call(draft: Draft, value: object, param: str) -> None:
+def _read_call(builder: MessageBuilder, value: object, param: str) -> None:
     call = expect(value, dict, param)
     kind = "custom" if call.get("custom") else "function"
     inner = expect(call.get(kind), dict, f"{param}.{kind}")
-    draft.call(expect(inner.get("name"), str, f"{param}.{kind}.name"), inner.get("arguments", inner.get("input", "")))
-    draft.marks += marks_of(call)
+    name = expect(inner.get("name"), str, f"{param}.{kind}.name")
+    builder.call(name, inner.get("arguments", inner.get("input", "")), call.get("id"))
+    builder.marks += marks_of(call)
 
 
 def _write(request: Request, kept: Sequence[int], changes: Mapping[int, Change]) -> dict[str, bytes]:
@@ -120,7 +135,7 @@ def _write(request: Request, kept: Sequence[int], changes: Mapping[int, Change])
     return {"messages": jsonio.join_array(sources)}
 
 
-def _changed(piece: Piece, change: Change) -> bytes:
+def _changed(piece: WireMessage, change: Change) -> bytes:
     message = jsonio.loads(piece.source)
     if change.strip_thinking:
         message.pop("thinking_blocks", None)
@@ -131,7 +146,7 @@ def _changed(piece: Piece, change: Change) -> bytes:
     return jsonio.dumps(message | _marking(piece, message, change.mark) if change.mark else message)
 
 
-def _marking(piece: Piece, message: Json, mark: Mark) -> Json:
+def _marking(piece: WireMessage, message: Json, mark: Mark) -> Json:
     """On whatever becomes the message's last block at the provider."""
     if mark.field == ANTHROPIC and piece.role == "tool":
         return {mark.field: mark.value}

@@ -7,14 +7,14 @@ from typing import Any, TypeVar, cast
 
 from gateway import jsonio
 from gateway.apis import attachments
-from gateway.apis.base import Json, Mark, Piece
+from gateway.apis.base import Json, Mark, WireMessage
 from gateway.apis.caching import FIELDS, marks_of
 from gateway.apis.fields import expect, optional
 from gateway.apis.thinking import BLOCKS as THINKING
 from gateway.conversation import Attachment, Call, Edit, Role
 from gateway.state.memory import Allowance
 
-P = TypeVar("P", bound=Piece)
+P = TypeVar("P", bound=WireMessage)
 
 # The APIs together remember about this much of the messages they have read, and read none of those again.
 REMEMBERED = Allowance(24 * 2**20)
@@ -25,12 +25,13 @@ _AUDIO = {"input_audio", "audio_url"}
 _FILES = {"file", "input_file", "document", "video_url", "input_video"}
 # What an excerpt stands in for. Calls, thinking and the like have to stay.
 _CONTENT = {*_TEXTS, *_IMAGES, *_AUDIO, *_FILES, "search_result"}
+_LASTING = ("tool_reference", "tool_search_tool_result")
 _LOCATIONS = ("data", "file_data", "url", "image_url", "file_url", "file_id")
 _OPAQUE = {"type", "id", "call_id", "tool_use_id", "status", "signature", "data", "encrypted_content", *FIELDS}
 
 
 @dataclass(slots=True)
-class Draft:
+class MessageBuilder:
     """A message as it is being read."""
 
     texts: list[str] = field(default_factory=list)
@@ -39,8 +40,9 @@ class Draft:
     unseen: list[str] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
     signed: bool = False
+    lasting: bool = False
 
-    def read(self, content: object, param: str) -> "Draft":
+    def read(self, content: object, param: str) -> "MessageBuilder":
         if isinstance(content, list):
             for place, part in enumerate(content):
                 self.read_part(part, f"{param}[{place}]")
@@ -51,6 +53,7 @@ class Draft:
     def read_part(self, value: object, param: str) -> None:
         part, kind = typed(value, param)
         self.marks += marks_of(part)
+        self.lasting |= kind in _LASTING or _may_be_cited(part)
         inner = part.get("source", part.get(kind))
         details = {**part, **inner} if isinstance(inner, dict) else {"url": inner, **part}
         if kind in _TEXTS:
@@ -65,20 +68,22 @@ class Draft:
             name = details.get("filename") or details.get("title") or ""
             self.media.append(attachments.file(_location(details), str(name)))
         elif kind == "tool_use":
-            self.call(expect(part.get("name"), str, f"{param}.name"), part.get("input"))
+            self.call(expect(part.get("name"), str, f"{param}.name"), part.get("input"), part.get("id"))
         else:
             self.unseen += prose(part)
             self.signed |= kind in THINKING and bool(part.get("signature") or part.get("data"))
 
-    def call(self, name: str, arguments: object) -> None:
-        self.calls.append(Call(name, _spelled(arguments)))
+    def call(self, name: str, arguments: object, call_id: object) -> None:
+        self.calls.append(Call(name, _spelled(arguments), str(call_id or "")))
 
-    def piece(self, cls: type[P], role: Role, source: bytes, name: str = "", **more: Any) -> P:
+    def build(self, cls: type[P], role: Role, source: bytes, name: str = "", **more: Any) -> P:
         # Calls open a round only in the assistant's own message. Elsewhere they merely take room.
         calls, others = (self.calls, []) if role == "assistant" else ([], self.calls)
         content = "\n".join(self.texts)
         unseen = "\n".join([*self.unseen, *(f"{call.name} {call.arguments}" for call in others)])
         made = cls.of(role, content, calls=calls, attachments=self.media, name=name, unseen=unseen, source=source)
+        if self.lasting:
+            more["lasting"] = True
         if self.marks or self.signed or more:
             more |= {"marks": tuple(self.marks), "signed": self.signed}
         return replace(cast("P", made), **more) if more else cast("P", made)
@@ -132,6 +137,11 @@ def _replaced(content: list[Json], text: str, text_type: str) -> list[Json]:
     place = content.index(gone[0]) if gone else len(content)
     rest = [part for part in content[place:] if part["type"] not in _CONTENT]
     return [*content[:place], *({**part, **marks} for part in parts(text, text_type)), *rest]
+
+
+def _may_be_cited(part: Json) -> bool:
+    citations = part.get("citations")
+    return isinstance(citations, dict) and bool(citations.get("enabled"))
 
 
 def _location(details: Json) -> str:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from gateway import jsonio
 from gateway.apis import attachments
-from gateway.apis.base import Json, Mark, Piece
+from gateway.apis.base import Json, Mark, WireMessage
 from gateway.apis.caching import ANTHROPIC, marked, marks_of
-from gateway.apis.content import REMEMBERED, Draft, edited, parts, prose
+from gateway.apis.content import REMEMBERED, MessageBuilder, edited, parts, prose
 from gateway.apis.fields import choice, decoded, expect, optional, read_object
 from gateway.apis.openai import ROLES
 from gateway.apis.rendering import Change
@@ -24,11 +24,10 @@ _CALL_FIELDS = ("arguments", "input", "action", "actions", "operation", "code")
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
-class Item(Piece):
+class Item(WireMessage):
     """One item, or several in a row, in which case `source` has them all with commas between."""
 
     kind: str = ""
-    call_id: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +103,11 @@ def _marking(item: Json, mark: Mark) -> Json:
 
 
 def _instructions(source: bytes) -> Item:
-    return Draft().read(decoded(jsonio.loads, source, "instructions"), "instructions").piece(Item, "system", source)
+    return (
+        MessageBuilder()
+        .read(decoded(jsonio.loads, source, "instructions"), "instructions")
+        .build(Item, "system", source, editable=False)
+    )
 
 
 def _kind(item: Json) -> str:
@@ -122,26 +125,27 @@ def _kind(item: Json) -> str:
 
 
 def _item(source: bytes, param: str) -> Item:
-    value, draft = read_object(source, param), Draft()
+    value, builder = read_object(source, param), MessageBuilder()
     name = optional(value.get("type"), str, f"{param}.type") or ""
     kind = _kind(value)
+    call_id = str(value.get("call_id") or value.get("approval_request_id") or value.get("id") or "")
+    builder.lasting = name == "tool_search_output"
     if holder := _holder(value):
-        draft.read(value.get(holder), f"{param}.{holder}")
+        builder.read(value.get(holder), f"{param}.{holder}")
     elif kind == CALL:
         own = expect(value.get("name", name), str, f"{param}.name")
-        draft.call(own, next((value[key] for key in _CALL_FIELDS if key in value), ""))
+        builder.call(own, next((value[key] for key in _CALL_FIELDS if key in value), ""), call_id)
     elif name == "computer_call_output":
-        draft.read_part(value.get("output"), f"{param}.output")
+        builder.read_part(value.get("output"), f"{param}.output")
     elif name == "image_generation_call":
-        draft.media.append(attachments.image(str(value.get("result"))))
+        builder.media.append(attachments.image(str(value.get("result"))))
     else:
-        draft.unseen += prose(value)
-    draft.marks += marks_of(value)
+        builder.unseen += prose(value)
+    builder.marks += marks_of(value)
     # litellm gives Claude's thinking blocks, as JSON, for encrypted content.
-    draft.signed = kind == REASONING and str(value.get("encrypted_content")).endswith("}]")
+    builder.signed = kind == REASONING and str(value.get("encrypted_content")).endswith("}]")
     role = _ROLES.get(kind, "system") if kind else choice(value.get("role"), ROLES, f"{param}.role")
-    call_id = value.get("call_id") or value.get("approval_request_id") or value.get("id")
-    return draft.piece(Item, role, source, kind=kind or role[0], call_id=str(call_id))
+    return builder.build(Item, role, source, kind=kind or role[0], call_id=call_id, editable=bool(holder))
 
 
 def _round(items: Sequence[Item]) -> Round:
@@ -160,15 +164,18 @@ def _round(items: Sequence[Item]) -> Round:
 
 
 def _joined(items: Sequence[Item], role: Role) -> Item:
-    draft = Draft(
+    builder = MessageBuilder(
         [item.content for item in items if item.content],
         [call for item in items for call in item.calls],
         [each for item in items for each in item.attachments],
         [item.unseen for item in items if item.unseen],
         [mark for item in items for mark in item.marks],
         any(item.signed for item in items),
+        any(item.lasting for item in items),
     )
-    return draft.piece(Item, role, b",".join(item.source for item in items))
+    return builder.build(
+        Item, role, b",".join(item.source for item in items), editable=any(item.editable for item in items)
+    )
 
 
 def _widened(items: Sequence[Item], spans: list[Span]) -> list[Span]:

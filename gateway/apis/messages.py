@@ -8,9 +8,9 @@ from typing import Any, cast
 
 from gateway import jsonio
 from gateway.apis import thinking
-from gateway.apis.base import Json, Piece, Progress, Request, Wire
+from gateway.apis.base import Json, Progress, Request, Wire, WireMessage
 from gateway.apis.caching import client_marks, marked, marks_of
-from gateway.apis.content import REMEMBERED, Draft, edited, parts, typed
+from gateway.apis.content import REMEMBERED, MessageBuilder, edited, parts, typed
 from gateway.apis.fields import (
     choice,
     counted,
@@ -49,7 +49,7 @@ _NOTABLE = re.compile(rb'"(?:message_(?:start|delta|stop)|error)"')
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
-class Share(Piece):
+class BlockGroup(WireMessage):
     """Some of a message's blocks: in chat each tool result is a message of its own. `source` is the whole message."""
 
     place: int = 0
@@ -63,8 +63,8 @@ class Messages(Wire):
     path = "/messages"
 
     def __init__(self) -> None:
-        self._known: Memo[bytes, list[Share]] = Memo(REMEMBERED, lambda shares: 2 * len(shares[0].source))
-        self._systems: Memo[bytes, Share] = Memo(REMEMBERED, lambda system: 2 * len(system.source))
+        self._known: Memo[bytes, list[BlockGroup]] = Memo(REMEMBERED, lambda shares: 2 * len(shares[0].source))
+        self._systems: Memo[bytes, BlockGroup] = Memo(REMEMBERED, lambda system: 2 * len(system.source))
 
     def parse(self, body: bytes) -> Request:
         fields, model = read_body(body)
@@ -72,12 +72,23 @@ class Messages(Wire):
         shares = self._known.fill(sources, lambda gaps: [_shares(sources[i], f"messages[{i}]") for i in gaps])
         system = _system_source(fields)
         messages = [*self._systems.fill(system, lambda _: [_system(system[0])]), *chain.from_iterable(shares)]
-        schemas, on_tools = read_schemas(fields, "output_config")
+        schemas = read_schemas(fields, "output_config")
         stream, output = bool(setting(fields, "stream", bool)), output_limit(fields, "max_tokens")
         # A thread or a compaction made from a pruned history would lose the rest of it for good.
         upstream = bool(field(fields, "thread") or field(fields, "compaction"))
-        marks = client_marks(fields, messages, on_tools)
-        return Request(body, fields, model, messages, schemas, stream, output, marks, upstream)
+        marks = client_marks(fields, messages, schemas.marks)
+        return Request(
+            body=body,
+            fields=fields,
+            model=model,
+            messages=messages,
+            schemas=schemas.shown,
+            server_tools=schemas.server_tools,
+            stream=stream,
+            output=output,
+            marks=marks,
+            history_upstream=upstream,
+        )
 
     def render(self, request: Request, rewrite: Rewrite | None, model: str, ask_usage: bool) -> bytes:
         return rendered(request, rewrite, model, _write)
@@ -126,37 +137,43 @@ def _system_source(fields: jsonio.Fields) -> list[bytes]:
     return [] if source in (b"null", b'""', b"[]") else [source]
 
 
-def _system(source: bytes) -> Share:
-    return Draft().read(decoded(jsonio.loads, source, "system"), "system").piece(Share, "system", source)
+def _system(source: bytes) -> BlockGroup:
+    return MessageBuilder().read(decoded(jsonio.loads, source, "system"), "system").build(BlockGroup, "system", source)
 
 
-def _shares(source: bytes, param: str) -> list[Share]:
+def _shares(source: bytes, param: str) -> list[BlockGroup]:
     value = read_object(source, param)
     role, content = choice(value.get("role"), _ROLES, f"{param}.role"), value.get("content")
     if not isinstance(content, list):
-        return [Draft([expect(content, str, f"{param}.content")]).piece(Share, role, source)]
-    apart: list[tuple[Role, Draft, list[int]]] = []
-    rest, others = Draft(), []
+        return [MessageBuilder([expect(content, str, f"{param}.content")]).build(BlockGroup, role, source)]
+    apart: list[tuple[Role, MessageBuilder, list[int], Json]] = []
+    rest, others = MessageBuilder(), []
     for place, each in enumerate(content):
         where = f"{param}.content[{place}]"
         block, kind = typed(each, where)
         if kind == "tool_result":
-            result = Draft().read(block.get("content"), f"{where}.content")
+            result = MessageBuilder().read(block.get("content"), f"{where}.content")
             result.marks += marks_of(block)
-            apart.append(("tool", result, [place]))
+            apart.append(("tool", result, [place], _result_fields(block, result)))
         elif kind in _STANDING:
-            apart.append(("system", Draft().read([block], where), [place]))
+            apart.append(("system", MessageBuilder().read([block], where), [place], {"editable": False}))
         else:
             rest.read_part(block, where)
             others.append(place)
     if others or not apart:
-        apart.append(("tool" if role == "assistant" and _resumes(content) else role, rest, others))
+        resumes = role == "assistant" and _resumes(content)
+        apart.append(("tool" if resumes else role, rest, others, {"editable": not resumes}))
     if len(apart) == 1:
-        return [apart[0][1].piece(Share, apart[0][0], source)]
+        return [apart[0][1].build(BlockGroup, apart[0][0], source, **apart[0][3])]
     return [
-        draft.piece(Share, own, source, place=place, count=len(apart), blocks=blocks)
-        for place, (own, draft, blocks) in enumerate(apart)
+        builder.build(BlockGroup, own, source, place=place, count=len(apart), blocks=blocks, **more)
+        for place, (own, builder, blocks, more) in enumerate(apart)
     ]
+
+
+def _result_fields(block: Json, result: MessageBuilder) -> Json:
+    call_id = str(block.get("tool_use_id") or "")
+    return {"call_id": call_id, "running": block.get("status") == "running", "editable": not result.lasting}
 
 
 def _resumes(blocks: list[Json]) -> bool:
@@ -166,7 +183,7 @@ def _resumes(blocks: list[Json]) -> bool:
 
 
 def _write(request: Request, kept: Sequence[int], changes: Mapping[int, Change]) -> dict[str, bytes]:
-    shares, fields, sources = cast("Sequence[Share]", request.messages), {}, []
+    shares, fields, sources = cast("Sequence[BlockGroup]", request.messages), {}, []
     if _system_source(request.fields):
         kept = kept[1:]
         if 0 in changes:
@@ -180,7 +197,7 @@ def _write(request: Request, kept: Sequence[int], changes: Mapping[int, Change])
     return {**fields, "messages": jsonio.join_array(sources)}
 
 
-def _rebuilt(shares: list[tuple[Share, Change | None]]) -> Json:
+def _rebuilt(shares: list[tuple[BlockGroup, Change | None]]) -> Json:
     message = jsonio.loads(shares[0][0].source)
     content, contents = message["content"], []
     for share, change in shares:

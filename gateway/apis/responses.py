@@ -9,7 +9,7 @@ from gateway.apis import thinking
 from gateway.apis.base import Progress, Request, Wire
 from gateway.apis.caching import client_marks
 from gateway.apis.fields import event_data, field, history, output_limit, read_body, reply_data, setting
-from gateway.apis.items import Item, ItemReader, changed
+from gateway.apis.items import UNKNOWN, Item, ItemReader, changed
 from gateway.apis.openai import error_details, read_usage
 from gateway.apis.rendering import Change, rendered
 from gateway.apis.schemas import read_schemas
@@ -39,10 +39,23 @@ class Responses(Wire):
         messages = [*self._reader.instructions(_instructions(fields)), *listed]
         # With no input at all, it comes from a prompt that the provider stores.
         upstream = upstream or references or not listed
-        schemas, on_tools = read_schemas(fields, "text")
+        schemas = read_schemas(fields, "text")
         stream, output = bool(setting(fields, "stream", bool)), output_limit(fields, "max_output_tokens")
-        marks = client_marks(fields, messages, on_tools)
-        return Request(body, fields, model, messages, schemas, stream, output, marks, upstream)
+        marks = client_marks(fields, messages, schemas.marks)
+        compacts = bool(listed) and listed[-1].kind == UNKNOWN and b'"compaction_trigger"' in listed[-1].source
+        return Request(
+            body=body,
+            fields=fields,
+            model=model,
+            messages=messages,
+            schemas=schemas.shown,
+            server_tools=schemas.server_tools,
+            stream=stream,
+            output=output,
+            marks=marks,
+            history_upstream=upstream,
+            compacts=compacts,
+        )
 
     def render(self, request: Request, rewrite: Rewrite | None, model: str, ask_usage: bool) -> bytes:
         return rendered(request, rewrite, model, _write)

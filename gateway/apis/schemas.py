@@ -1,6 +1,7 @@
 """Tool and response schemas, in one spelling for every API, so that they take the same room in each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from gateway import jsonio
 from gateway.apis.base import Json, Mark
@@ -8,33 +9,81 @@ from gateway.apis.caching import FIELDS, marks_of
 from gateway.apis.fields import decoded, expect, optional
 from gateway.state.memory import Memo
 
-_known: Memo[bytes, tuple[bytes, list[Mark]]] = Memo(2**22, lambda tools: 2 * len(tools[0]))
+# How the types of the tools that a client runs begin. The provider is taken to run any other, as new ones keep coming.
+_CLIENT_TOOLS = (
+    "function",
+    "custom",
+    "namespace",
+    "apply_patch",
+    "bash",
+    "computer",
+    "local_shell",
+    "memory",
+    "text_editor",
+    "wait",
+)
+_SERVER_TOOL_FIELDS = ("web_search_options", "mcp_servers")
+_EMPTY = (b"null", b"[]")
 
 
-def read_schemas(fields: jsonio.Fields, *others: str) -> tuple[list[bytes], Sequence[Mark]]:
-    """The tools and the fields named in `others`, and the cache marks on the tools."""
-    schemas = [bytes(fields[name]) for name in others if name in fields]
-    if "tools" not in fields:
-        return schemas, ()
-    source = bytes(fields["tools"])
-    [(tools, marks)] = _known.fill([source], lambda _: [_read(source)])
-    return [tools, *schemas], marks
+@dataclass(frozen=True, slots=True)
+class Schemas:
+    shown: Sequence[bytes] = ()
+    """The JSON that takes room in the prompt from its start."""
+    deferred: Mapping[str, str] = field(default_factory=dict)
+    """By name, the JSON of each tool that takes room only once a message has loaded it."""
+    marks: Sequence[Mark] = ()
+    server_tools: bool = False
 
 
-def _read(source: bytes) -> tuple[bytes, list[Mark]]:
+def _weight(tools: Schemas) -> int:
+    return 2 * (sum(map(len, tools.shown)) + sum(map(len, tools.deferred.values())))
+
+
+_known: Memo[bytes, Schemas] = Memo(2**22, _weight)
+
+
+def read_schemas(fields: jsonio.Fields, *others: str) -> Schemas:
+    """The request's tools, and the fields named in `others`."""
+    tools = Schemas()
+    if "tools" in fields:
+        source = bytes(fields["tools"])
+        [tools] = _known.fill([source], lambda _: [_read_tools(source)])
+    formats = [bytes(fields[name]) for name in others if name in fields]
+    switched_on = any(bytes(fields[name]) not in _EMPTY for name in _SERVER_TOOL_FIELDS if name in fields)
+    return replace(tools, shown=[*tools.shown, *formats], server_tools=tools.server_tools or switched_on)
+
+
+def _read_tools(source: bytes) -> Schemas:
     listed = optional(decoded(jsonio.loads, source, "tools"), list, "tools") or []
     tools = [_flat(expect(tool, dict, f"tools[{place}]")) for place, tool in enumerate(listed)]
-    # A deferred tool is not in the prompt until a search finds it.
-    shown = [_as_in_chat(tool) for tool in tools if not tool.get("defer_loading")]
-    return jsonio.dumps(shown), [mark for tool in tools for mark in marks_of(tool)]
+    shown = [_as_in_chat(tool) for tool in tools if not _is_deferred(tool)]
+    deferred = {str(tool.get("name")): jsonio.dumps(_as_in_chat(tool)).decode() for tool in tools if _is_deferred(tool)}
+    marks = [mark for tool in tools for mark in marks_of(tool)]
+    return Schemas([jsonio.dumps(shown)], deferred, marks, any(map(_runs_upstream, tools)))
 
 
 def _flat(tool: Json) -> Json:
-    return {**tool["function"], **tool} if isinstance(tool.get("function"), dict) else tool
+    function = tool.get("function")
+    return {**function, **tool} if isinstance(function, dict) else tool
+
+
+def _is_deferred(tool: object) -> bool:
+    return isinstance(tool, dict) and bool(tool.get("defer_loading"))
+
+
+def _runs_upstream(tool: Json) -> bool:
+    if "type" not in tool:
+        return "name" not in tool  # Anthropic's own tools may leave out their type. Gemini's search has neither.
+    return tool.get("execution") != "client" and not str(tool["type"] or "custom").startswith(_CLIENT_TOOLS)
 
 
 def _as_in_chat(tool: Json) -> Json:
-    if (parameters := tool.get("parameters", tool.get("input_schema"))) is None:
-        return {name: value for name, value in tool.items() if name not in (*FIELDS, "function")}
-    function = {"name": tool.get("name"), "description": tool.get("description") or "", "parameters": parameters}
-    return {"type": "function", "function": function}
+    parameters = tool.get("parameters", tool.get("input_schema"))
+    if parameters is not None:
+        function = {"name": tool.get("name"), "description": tool.get("description") or "", "parameters": parameters}
+        return {"type": "function", "function": function}
+    shown = {name: value for name, value in tool.items() if name not in (*FIELDS, "function")}
+    if isinstance(shown.get("tools"), list):  # A namespace.
+        shown["tools"] = [member for member in shown["tools"] if not _is_deferred(member)]
+    return shown
