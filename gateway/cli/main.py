@@ -6,14 +6,10 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.cache import cache
-from gateway.cli.check import check
+from gateway.cli.commands import cache, check, prune, replay, serve
 from gateway.cli.demo import demo
 from gateway.cli.explain import explain
-from gateway.cli.prune import prune
-from gateway.cli.replay import replay
 from gateway.cli.report import report
-from gateway.cli.serve import serve
 from gateway.errors import WinnowError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
