@@ -19,7 +19,7 @@ import numpy as np
 import openai
 
 from bench.scores import f1, interval, rouge_l, shown
-from bench.suites import SHARED, read_suite
+from bench.suites import add_suites_option, read_suite
 from gateway.config.policy import built_in
 from gateway.search.tokens import PER_MESSAGE, count
 from tests.conversations import assistant, user
@@ -131,7 +131,7 @@ def table(results, groups, baseline):
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", choices=ARMS)
-    parser.add_argument("--shared", type=Path, default=SHARED, help="the folder that holds suites/")
+    add_suites_option(parser)
     parser.add_argument("--sample", type=int, default=120, help="how many questions")
     parser.add_argument("--arms", nargs="+", help="none, last, evidence, full, or the name of a built-in policy")
     parser.add_argument("--against", help="the arm that the others are compared with")
@@ -147,7 +147,7 @@ def arguments():
 
 
 def main(args):
-    arms, suite = args.arms or ARMS[args.suite], read_suite(args.shared, args.suite)
+    arms, suite = args.arms or ARMS[args.suite], read_suite(args.suites, args.suite)
     if args.suite == "quac":
         probes = quac(suite, args.budget or HISTORY_BUDGET)[: args.sample]
     else:

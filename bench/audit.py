@@ -21,7 +21,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from bench.suites import SHARED, read_suite
+from bench.suites import add_suites_option, read_suite
 from gateway import jsonio
 from gateway.apis import CHAT
 from gateway.audit.log import AuditLog
@@ -113,12 +113,12 @@ def time_dashboard(home):
         show("dashboard, 100,000 records", load, used)
 
 
-def main(shared, home):
+def main(suites, home):
     def command(*args):
         env = {**os.environ, "WINNOW_HOME": str(home), "WINNOW_CONFIG": str(home / "config.yaml")}
         return lambda: subprocess.run(winnow(*args), env=env, check=True, capture_output=True)
 
-    messages = read_suite(shared, "longmemeval", 1)[0]["messages"]
+    messages = read_suite(suites, "longmemeval", 1)[0]["messages"]
     samples = list(real_records(home, messages))
     time_writing(home, samples)
     write_log(home / "audit", samples, 100_000)
@@ -137,6 +137,6 @@ def main(shared, home):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shared", type=Path, default=SHARED, help="the folder that holds suites/")
+    add_suites_option(parser)
     with tempfile.TemporaryDirectory() as scratch:
-        main(parser.parse_args().shared, Path(scratch))
+        main(parser.parse_args().suites, Path(scratch))

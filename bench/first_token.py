@@ -16,7 +16,7 @@ import openai
 import psutil
 
 from bench.scores import interval, shown
-from bench.suites import SHARED, read_suite
+from bench.suites import add_suites_option, read_suite
 from gateway.search.tokens import PER_MESSAGE, count
 from tests.conversations import assistant, user
 from tests.ollama import MODEL, running_ollama
@@ -80,7 +80,7 @@ def row(case, direct, through):
 
 
 def measure(args, folder):
-    source, window = read_suite(args.shared, "locomo", 1)[0], 2 * args.tokens + TURN_ROOM * args.turns
+    source, window = read_suite(args.suites, "locomo", 1)[0], 2 * args.tokens + TURN_ROOM * args.turns
     opening, *following = conversation(source, args.tokens, args.turns, 0)
     others = [conversation(source, args.tokens, 0, run)[0] for run in range(1, COLD_RUNS)]
     # Without flash attention, Ollama reads a long prompt faster on a CPU, which favours the direct call.
@@ -116,7 +116,7 @@ def main(args):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shared", type=Path, default=SHARED, help="the folder that holds suites/")
+    add_suites_option(parser)
     parser.add_argument("--tokens", type=int, default=8200, help="the history's length, by Winnow's count")
     parser.add_argument("--turns", type=int, default=8, help=f"how many follow; at least {QUESTION_EVERY}")
     parser.add_argument("--policy", default="auto")

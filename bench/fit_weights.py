@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.suites import SHARED, read_suite
+from bench.suites import add_suites_option, read_suite
 from gateway.conversation import Message
 from gateway.search.analysis import Analyser
 from gateway.search.index import Index
@@ -42,10 +42,10 @@ class Probe:
     needed: np.ndarray
 
 
-def load(shared, analyser):
+def load(suites, analyser):
     probes = []
     for suite in SUITES:
-        for number, conversation in enumerate(read_suite(shared, suite)):
+        for number, conversation in enumerate(read_suite(suites, suite)):
             messages = [Message.of(m["role"], m["content"]) for m in conversation["messages"]]
             index = Index(analyser.lexicon, analyser.analyse(messages))
             for probe in conversation["probes"]:
@@ -85,11 +85,11 @@ def recall(probes, columns, per_token=1):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shared", type=Path, default=SHARED)
+    add_suites_option(parser)
     parser.add_argument("--ablate", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        names, probes = load(args.shared, Analyser(NoStore(), Path(folder)))
+        names, probes = load(args.suites, Analyser(NoStore(), Path(folder)))
     columns = list(range(len(names)))
     print({name: round(float(weight), 2) for name, weight in zip(names, fit(probes, columns), strict=True)})
     print("all signals", recall(probes, columns))

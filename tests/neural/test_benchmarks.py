@@ -41,12 +41,11 @@ def test_the_answer_benchmark_takes_any_compatible_model_and_has_a_full_history_
 
     messages = chat(40)[1:-1]
     probe = {"question": QUESTION, "answer": "Marguerite", "evidence": [20]}
-    (tmp_path / "suites").mkdir()
     suite = json.dumps({"messages": messages, "probes": [probe]})
-    (tmp_path / "suites/locomo.jsonl.gz").write_bytes(gzip.compress(suite.encode()))
+    (tmp_path / "locomo.jsonl.gz").write_bytes(gzip.compress(suite.encode()))
     with chat_upstream(reader) as upstream:
         model = ["--base-url", upstream.url, "--model", "strong", "--api-key-env", "OWN_KEY"]
-        command = [sys.executable, "-m", "bench.answers", "locomo", "--shared", tmp_path, *model]
+        command = [sys.executable, "-m", "bench.answers", "locomo", "--suites", tmp_path, *model]
         arms = ["--arms", "full", "none", "dycp", "evidence"]
         output = subprocess.check_output([*command, *arms], cwd=SHIPPED, env={**os.environ, "OWN_KEY": "k"}, text=True)
     rows = [line.split(" | ") for line in output.splitlines()[3:]]
