@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 Role = Literal["system", "user", "assistant", "tool"]
+MarkField = Literal["cache_control", "prompt_cache_breakpoint"]
 Span = tuple[int, int]
 Turn = range
 
@@ -274,4 +275,7 @@ class Rewrite:
     kept: Sequence[int]
     edits: Mapping[int, Edit]
     breakpoints: Sequence[int] = ()
-    """Kept messages that end a prefix worth caching, where the provider caches only on request."""
+    """Kept messages that end a prefix worth caching, where the provider needs to be told."""
+    mark: MarkField = "cache_control"
+    mark_ttl: float | None = None
+    """Seconds that the breakpoints ask for, if more than the provider's default."""

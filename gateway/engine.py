@@ -19,7 +19,7 @@ from gateway.search.components import ComponentLoader
 from gateway.search.features import Features
 from gateway.search.index import Analysis
 from gateway.search.interfaces import RemoteModels
-from gateway.state.ledger import Ledger
+from gateway.state.ledger import Ledger, Pause
 from gateway.state.memory import Memo, NoStore, RecordStore
 from gateway.state.plans import Account, Lineage
 from gateway.state.store import Store
@@ -82,6 +82,7 @@ class Engine:
         self._analyser = Analyser(store, folder)
         self._components = ComponentLoader(self._analyser, store, remote)
         self._accounts = RecordStore(store, "plan2", Account, ACCOUNT_TTL, plan_bytes)
+        self._pauses = RecordStore(store, "pauses", list[Pause], ACCOUNT_TTL, 2**20)
         self._schemas: Memo[bytes, int] = Memo(2**22, lambda size: size * 4)
 
     def load(self, policy: Policy) -> None:
@@ -101,16 +102,18 @@ class Engine:
     def plan(self, request: Request, options: Options) -> Pruned:
         """Raises ContextOverflow if what must be kept cannot fit."""
         policy = options.policy
-        model = options.model.keeping_for(request.cache_ttl)
         searched = policy.algorithm in ("auto", "dycp", "acm") and len(request.body) >= SHORT_BODY
         analyses = self._analyser.analyse(request.messages) if searched else None
         conversation = self._measure(request, analyses)
         lineage = None
-        ledger = Ledger(conversation, model, client_marks=request.marks_cache)
+        ledger = _ledger(request, options, conversation)
+        model = ledger.model
         if model.cache and conversation.total >= model.cache.minimum / 2 and len(conversation) > conversation.head:
             lineage = Lineage(conversation, digest(options.scope, policy.fingerprint), request.schemas)
             if precedent := lineage.find(self._accounts.get):
                 ledger = replace(ledger, precedent=precedent, age=options.time - precedent.account.time)
+            if ledger.in_doubt:
+                ledger = replace(ledger, pauses=self._pauses.get(options.scope) or ())
         if request.history_upstream:
             whole = Decision(Plan.whole(conversation, "history is upstream"))
             return Pruned(request, options, conversation, whole, None, ledger, None)
@@ -120,13 +123,15 @@ class Engine:
         # Thinking that was signed under an earlier cut needs the same care when the messages go whole.
         changed = marks or plan.changes(conversation) or (ledger.balance.cut and request.signed)
         changes = rewrite(conversation, plan, marks) if changed else None
+        if changes and marks:
+            changes = replace(changes, mark=ledger.mark, mark_ttl=ledger.mark_ttl)
         return Pruned(request, options, conversation, decision, changes, ledger, lineage)
 
     def fall_back(self, request: Request, options: Options) -> Pruned:
         """For when `plan` fails: whole if that fits, else the newest turns. It needs no store and no model."""
         options = replace(options, policy=Policy(algorithm="recent", pin=options.policy.pin))
         conversation = self._measure(request, None)
-        ledger = Ledger(conversation, options.model, client_marks=request.marks_cache)
+        ledger = _ledger(request, options, conversation)
         algorithm = off if request.history_upstream else recent
         decision = algorithm(self._context(request, options, ledger, None))
         changes = rewrite(conversation, decision.plan) if decision.plan.changes(conversation) else None
@@ -139,6 +144,8 @@ class Engine:
         if pruned.lineage:
             account = pruned.lineage.account(pruned.plan, pruned.options.time, balance, pruned.decision.state)
             self._accounts.put(pruned.lineage.anchor, account)
+        if pauses := pruned.ledger.pauses_after(pruned.plan, marked, usage):
+            self._pauses.put(pruned.options.scope, pauses)
         return bill
 
     def _measure(self, request: Request, analyses: list[Analysis] | None) -> Conversation:
@@ -150,11 +157,19 @@ class Engine:
 
     def _context(self, request: Request, options: Options, ledger: Ledger, analyses: list[Analysis] | None) -> Context:
         conversation = ledger.conversation
-        room = options.model.room(request.output)
+        model = options.model
+        room = model.room(request.output)
+        capacity = model.capacity(request.output)
         budget = options.budget or UNLIMITED
         if conversation.total > budget:
             budget = int(budget * BUDGET_MARGIN)
         components = self._components.load(options.policy, options.scope)
         features = Features(conversation, self._analyser, components, options.policy.lexical, analyses)
-        ceiling = budget if room is None else min(room, budget)
-        return Context(conversation, features, options.policy, ledger, ceiling, options.model.truncates)
+        ceiling = budget if capacity is None else min(capacity, budget)
+        room = UNLIMITED if room is None else room
+        return Context(conversation, features, options.policy, ledger, ceiling, model.truncates, room)
+
+
+def _ledger(request: Request, options: Options, conversation: Conversation) -> Ledger:
+    model = options.model.for_request(request.cache_ttl, request.marks_cache)
+    return Ledger(conversation, model, client_marks=request.marks_cache, service_tier=request.service_tier)

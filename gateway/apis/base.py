@@ -58,6 +58,7 @@ class Request:
     """The reply is free text that the gateway may take as an ask, and follow with another call."""
     compacts: bool = False
     """The API itself says that the client wants a summary to stand for its history."""
+    service_tier: str = ""
     server_tools: bool = False
     """The provider may run tools of its own, such as web search, whose results count in the usage it reports."""
     remedy: Literal["drop_block", "strip"] | None = None

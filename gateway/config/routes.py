@@ -33,6 +33,7 @@ class Price(Section):
     """Dollars per million tokens. Without `cache_read` the model has no prompt cache."""
 
     input: float = Field(ge=0)
+    output: float | None = Field(None, ge=0)
     cache_read: float | None = Field(None, ge=0)
     cache_write: float | None = Field(None, ge=0)
 

@@ -148,4 +148,4 @@ class Catalog:
 
 
 def _within(model: Model, counted: float) -> Model:
-    return replace(model, max_input=_least(model.max_input, math.ceil(counted * model.scale)))
+    return replace(model, max_input=_least(model.max_input, math.ceil(counted * model.scale)), refused=True)

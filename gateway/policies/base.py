@@ -21,13 +21,15 @@ class Context:
     policy: Policy
     ledger: Ledger
     ceiling: int = UNLIMITED
-    """The least of the window's room and the header's and the route's budgets. No plan passes it."""
+    """The least of the window and the header's and the route's budgets. No plan passes it."""
     may_cut_question: bool = False
+    room: int = UNLIMITED
+    """What surely fits the window, allowing for another tokenizer."""
 
     @property
     def limit(self) -> int:
-        """A policy's own budget gives way to what must be kept, so it never causes a refusal."""
-        return min(self.ceiling, self.policy.budget or UNLIMITED)
+        """A margin and a policy's own budget give way to what must be kept, so they never cause a refusal."""
+        return min(self.ceiling, self.room, self.policy.budget or UNLIMITED)
 
 
 @dataclass(frozen=True)
