@@ -19,6 +19,7 @@ BINDING_BETA = "thinking-binding-controls-2026-08-01"
 THINKING = ("thinking", "redacted_thinking")
 MOST_MARKS = 4
 LOOK_BACK = 20
+BILLING = "x-anthropic-billing-header:"
 
 
 class Refusal(Exception):
@@ -52,18 +53,40 @@ def turns_of(body):
     turns = []
     for message in body["messages"]:
         if turns and turns[-1][0] == message["role"]:
-            turns[-1][1].extend(blocks_of(message["content"]))
+            turns[-1][1].extend(blocks_of(message.get("content")))
         else:
-            turns.append((message["role"], list(blocks_of(message["content"]))))
+            turns.append((message["role"], list(blocks_of(message.get("content")))))
     return turns
 
 
 def prompt_of(body):
     """(role, block) in the order in which the model reads them."""
-    head = [("tools", tool) for tool in body.get("tools") or []] + [
-        ("system", b) for b in blocks_of(body.get("system"))
-    ]
-    return head + [(role, block) for role, blocks in turns_of(body) for block in blocks]
+    tools = body.get("tools") or []
+    deferred = {tool.get("name"): tool for tool in tools if tool.get("defer_loading")}
+    prompt = [("tools", tool) for tool in tools if not tool.get("defer_loading")]
+    prompt += [("system", block) for block in blocks_of(body.get("system"))]
+    for role, blocks in turns_of(body):
+        for block in blocks:
+            prompt += [("tools", deferred.pop(name)) for name in _references(block) if name in deferred]
+            prompt.append((role, block))
+    return prompt
+
+
+def _references(block):
+    """The names of the deferred tools that a block loads."""
+    if block["type"] == "tool_addition":
+        return [block["tool"]["name"]] if block["tool"]["type"] == "tool_reference" else []
+    found = block["content"].get("tool_references", []) if block["type"] == "tool_search_tool_result" else _inner(block)
+    return [each["tool_name"] for each in found if each["type"] == "tool_reference"]
+
+
+def tools_of(body):
+    """The names of the tools that the model can call."""
+    return [block.get("name") for role, block in prompt_of(body) if role == "tools"]
+
+
+def _is_billing(role, block):
+    return role == "system" and block.get("text", "").startswith(BILLING)
 
 
 def _inner(block):
@@ -86,8 +109,12 @@ def check(body):
     require(body.get("messages"), "messages: at least one message is required")
     for place, message in enumerate(body["messages"]):
         require(message["role"] in ("user", "assistant", "system"), f"messages.{place}.role: unexpected role")
-        require(set(message) == {"role", "content"}, f"messages.{place}: Extra inputs are not permitted")
-        require(message["content"], f"messages.{place}: all messages must have non-empty content")
+        allowed = {"role", "content", *(["output_config", "clear_at"] if message["role"] == "system" else [])}
+        require(set(message) <= allowed, f"messages.{place}: Extra inputs are not permitted")
+        said = message.get("content") or message.get("output_config")
+        require(said, f"messages.{place}: all messages must have non-empty content")
+        marked = any("cache_control" in block for block in blocks_of(message.get("content")))
+        require(not (marked and message.get("clear_at")), f"messages.{place}: clear_at does not take cache_control")
     for _, block in prompt_of(body):
         for each in [block, *(_inner(block) if isinstance(block.get("content"), list) else [])]:
             require(each.get("type") != "text" or each["text"].strip(), "text content blocks must be non-empty")
@@ -96,8 +123,14 @@ def check(body):
             "thinking: cache_control is not permitted",
         )
     turns = [turn for turn in turns_of(body) if turn[0] != "system"]
-    require(turns and turns[0][0] == "user", "messages: the first message must use the user role")
+    opens_well = turns and (turns[0][0] == "user" or turns[0][1][0]["type"] == "compaction")
+    require(opens_well, "messages: the first message must use the user role")
+    _check_system_messages(body)
     _check_pairing(turns)
+    _check_citations(turns)
+    declared = {tool.get("name") for tool in body.get("tools") or []}
+    for name in (name for _, blocks in turns for block in blocks for name in _references(block)):
+        require(name in declared, f"Tool reference '{name}' not found in available tools")
     lifetimes = [mark.get("ttl", "5m") for _, mark in marks_of(body)]
     require(
         len(lifetimes) <= MOST_MARKS,
@@ -106,17 +139,48 @@ def check(body):
     require(lifetimes == sorted(lifetimes), "a ttl='1h' cache_control block must not come after a ttl='5m' one")
 
 
+def _check_system_messages(body):
+    roles = "".join(role[0] for role, _ in turns_of(body))
+    misplaced = roles.startswith("s") or "as" in roles or "su" in roles
+    require(not misplaced, "role 'system' must follow a 'user' message, and precede an 'assistant' message or the end")
+
+
 def _check_pairing(turns):
-    waiting = []
+    """A call is answered in the next turn. While its newest result says `running`, more may come in any later one."""
+    unanswered = "`tool_use` ids were found without `tool_result` blocks immediately after"
+    waiting = set()
+    running = set()
+    server_calls = set()
     for _, blocks in turns:
-        answered = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
-        require(set(answered) <= set(waiting), "unexpected `tool_use_id` found in `tool_result` blocks")
-        leading = [block.get("tool_use_id") for block in blocks[: len(waiting)]]
-        require(
-            set(leading) == set(waiting), "`tool_use` ids were found without `tool_result` blocks immediately after"
-        )
-        waiting = [block["id"] for block in blocks if block["type"] == "tool_use"]
-    require(not waiting, "`tool_use` ids were found without `tool_result` blocks immediately after")
+        results = [block for block in blocks if block["type"] == "tool_result"]
+        require(blocks[: len(results)] == results, "`tool_result` blocks must come before any other")
+        for result in results:
+            call_id = result["tool_use_id"]
+            require(call_id in waiting | running, "unexpected `tool_use_id` found in `tool_result` blocks")
+            waiting.discard(call_id)
+            running.discard(call_id)
+            if result.get("status") == "running":
+                running.add(call_id)
+        require(not waiting, unanswered)
+        waiting = {block["id"] for block in blocks if block["type"] == "tool_use"}
+        server_calls |= {block["id"] for block in blocks if block["type"].endswith("_tool_use")}
+        for block in blocks:
+            is_server_result = block["type"].endswith("_tool_result")
+            require(not is_server_result or block["tool_use_id"] in server_calls, "a server tool's result has no call")
+    require(not waiting, unanswered)
+
+
+def _check_citations(turns):
+    """A citation names its source by its position among those of the whole request, and repeats the source's title."""
+    titles = {"document": [], "search_result": []}
+    for block in (each for _, blocks in turns for outer in blocks for each in [outer, *_inner(outer)]):
+        if block["type"] in titles:
+            titles[block["type"]].append(block.get("title"))
+        for citation in block.get("citations") or [] if block["type"] == "text" else []:
+            for kind, title in (("document", "document_title"), ("search_result", "title")):
+                index = citation.get(f"{kind}_index")
+                found = index is None or titles[kind][index : index + 1] == [citation.get(title)]
+                require(found, f"citations: {kind}_index {index} does not name the cited source")
 
 
 def _bare(block):
@@ -149,7 +213,9 @@ def tokens_of(body):
 
 
 class Claude:
-    def __init__(self, window=1_000_000, minimum=1024, takes_drop_block=True):
+    def __init__(self, window=1_000_000, minimum=1024, takes_drop_block=True, ignores_billing=True):
+        self.ignores_billing = ignores_billing
+        """Whether its cache leaves out Claude Code's billing block, as Anthropic's is reported to."""
         self.window, self.minimum, self.takes_drop_block = window, minimum, takes_drop_block
         self.replies = deque()
         """The content of each next reply, as a list of blocks. Without one it says ANSWER."""
@@ -186,6 +252,8 @@ class Claude:
         drops = (binding or {}).get("prefix_mismatch_behavior") == "drop_block"
         prefix, last = "", ""
         for role, block in prompt_of(body):
+            if _is_billing(role, block):
+                continue
             if block.get("type") not in THINKING:
                 prefix = _hash(prefix, role, _bare(block))
             elif block["type"] == "thinking":
@@ -204,7 +272,8 @@ class Claude:
         """Reads the longest cached prefix within reach of a mark, and writes the prefix at each mark."""
         prefixes, sizes = [_hash(body.get("model"))], [0]
         for role, block in prompt_of(body):
-            prefixes.append(_hash(prefixes[-1], role, _bare(block)))
+            ignored = self.ignores_billing and _is_billing(role, block)
+            prefixes.append(prefixes[-1] if ignored else _hash(prefixes[-1], role, _bare(block)))
             sizes.append(sizes[-1] + size_of(block))
         ends = [place + 1 for place, _ in marks_of(body) if sizes[place + 1] >= self.minimum]
         reach = [end - back for end in ends for back in range(min(end, LOOK_BACK))]
@@ -212,7 +281,14 @@ class Claude:
         written = max((sizes[end] for end in ends), default=0) - read
         self.cache.update(prefixes[end] for end in ends)
         plain = tokens_of(body) - read - written
-        return {"input_tokens": plain, "cache_read_input_tokens": read, "cache_creation_input_tokens": written}
+        long_ends = [place + 1 for place, mark in marks_of(body) if mark.get("ttl") == "1h" and place + 1 in ends]
+        long = max([read, *(sizes[end] for end in long_ends)]) - read
+        return {
+            "input_tokens": plain,
+            "cache_read_input_tokens": read,
+            "cache_creation_input_tokens": written,
+            "cache_creation": {"ephemeral_5m_input_tokens": written - long, "ephemeral_1h_input_tokens": long},
+        }
 
     async def handle(self, request):
         if request.path not in ("/v1/messages", "/v1/messages/count_tokens"):

@@ -7,6 +7,7 @@ from itertools import pairwise
 from aiohttp import web
 
 from tests.standins.anthropic import Refusal, require
+from tests.standins.breakpoints import MARK, BreakpointCache, check_mark, has_breakpoints, parts_of
 from tests.standins.gemini import ARGUMENTS
 from tests.upstreams import ANSWER, chat_upstream, chunk, event, failing, streaming
 
@@ -22,6 +23,13 @@ def check_pairing(request):
         else:
             require(not waiting, "'tool_calls' must be followed by a tool message for each 'tool_call_id'.")
             waiting = [call["id"] for call in message.get("tool_calls") or []]
+
+
+def check_marks(request):
+    for message in request["received"].messages:
+        require(MARK not in message, f"Unknown parameter: '{MARK}'.")
+        for part in parts_of(message)[1:]:
+            check_mark(part)
 
 
 def check_mistral(request):
@@ -41,15 +49,18 @@ def check_azure(request):
 @contextmanager
 def tool_calling_upstream(check=None, always_usage=False):
     """`always_usage` is Mistral's way: the last chunk of choices has the usage, asked for or not."""
+    cache = BreakpointCache()
 
     async def handle(request):
         asked = request["received"]
         try:
-            for each in filter(None, (check, check_pairing)):
+            for each in filter(None, (check, check_pairing, check_marks)):
                 each(request)
         except Refusal as refusal:
             return await failing(400, str(refusal))(request)
         usage = {"prompt_tokens": asked.tokens, "completion_tokens": 5, "total_tokens": asked.tokens + 5}
+        if has_breakpoints(asked.json.get("model", "")):
+            usage["prompt_tokens_details"] = cache.usage(asked.json, asked.messages, asked.tokens)
         message, reason = {"role": "assistant", "content": ANSWER}, "stop"
         deltas = [{**message, "content": ANSWER[:4]}, {"content": ANSWER[4:]}]
         if asked.json.get("tools") and asked.messages[-1]["role"] != "tool":

@@ -10,6 +10,7 @@ from aiohttp import web
 from gateway.conversation import clean
 from gateway.search.tokens import count
 from tests.standins.anthropic import Refusal, require
+from tests.standins.breakpoints import MARK, BreakpointCache, check_mark, parts_of
 from tests.upstreams import ANSWER, chat_upstream, failing, streaming
 
 
@@ -37,8 +38,14 @@ def items_of(body):
 def check(body):
     """Raises Refusal. An item's id here is that of the reasoning before it plus a dash, where there was any."""
     items, waiting = items_of(body), []
+    both = body.get("previous_response_id") and body.get("conversation")
+    require(not both, "'previous_response_id' cannot be used together with 'conversation'.")
     for before, item, after in zip([{}, *items], items, [*items[1:], {}], strict=False):
         kind, own = item.get("type", "message"), item.get("id", "")
+        require(kind != "compaction_trigger" or not after, "'compaction_trigger' must be the final input item.")
+        _check_marks(item)
+        if kind in ("local_shell_call_output", "apply_patch_call_output"):
+            require(isinstance(item.get("output") or "", str), "Invalid type for 'output': expected a string.")
         if kind == "reasoning":
             require(after.get("id") == f"{own}-", f"Item '{own}' was provided without its required following item.")
         if own.endswith("-"):
@@ -48,18 +55,42 @@ def check(body):
             require(
                 all(part["type"].startswith(allowed) for part in item["content"]), "Invalid value for a part's type."
             )
-        elif kind.endswith("_call_output") and not body.get("previous_response_id"):
+        elif kind.endswith("_output") and item.get("call_id") and not body.get("previous_response_id"):
             require(item["call_id"] in waiting, f"No tool call found for output with call_id {item['call_id']}.")
             waiting.remove(item["call_id"])
-        elif kind.endswith("_call") and "call_id" in item:
+        elif kind.endswith("_call") and item.get("call_id"):
             waiting.append(item["call_id"])
     require(not waiting, f"No tool output found for function call {waiting}.")
 
 
-def tokens_of(body):
-    texts = [body.get("instructions") or ""]
+def _check_marks(item):
+    require(MARK not in item, f"Unknown parameter: '{MARK}'.")
+    for part in parts_of(item)[1:]:
+        require(MARK not in part or item.get("role") != "assistant", f"Unknown parameter: '{MARK}'.")
+        check_mark(part)
+
+
+def _undeferred(tools):
+    shown = [tool for tool in tools or [] if not tool.get("defer_loading")]
+    return [{**tool, "tools": _undeferred(tool["tools"])} if "tools" in tool else tool for tool in shown]
+
+
+def tools_of(body):
+    """The tools in the prompt. A deferred one is there only while a search's output has it."""
+    tools = _undeferred(body.get("tools"))
     for item in items_of(body):
-        content = item.get("content") or item.get("output") or item.get("arguments") or ""
+        if item.get("type") == "additional_tools":
+            tools += _undeferred(item["tools"])
+        elif item.get("type") == "tool_search_output":
+            tools += item["tools"]
+    return tools
+
+
+def tokens_of(body):
+    texts = [body.get("instructions") or "", *(json.dumps(tool, separators=(",", ":")) for tool in tools_of(body))]
+    for item in items_of(body):
+        content = item.get("content") or item.get("output") or item.get("arguments") or item.get("input") or ""
+        content = json.dumps(content) if isinstance(content, dict) else content
         texts += [content] if isinstance(content, str) else [part.get("text", "") for part in content]
     return sum(2 + count(clean(words)) for words in texts)
 
@@ -88,7 +119,9 @@ def events_of(response):
 
 
 class Responder:
-    def __init__(self):
+    def __init__(self, window=None):
+        self.window = window
+        self.cache = BreakpointCache()
         self.replies = deque()
         """The output of each next response. Without one it says ANSWER."""
         self.refusals = []
@@ -96,16 +129,27 @@ class Responder:
 
     def answer(self, body):
         check(body)
+        for_claude = any("cache_control" in part for item in items_of(body) for part in parts_of(item))
+        require(not for_claude, "Unknown parameter: 'cache_control'.")
+        body = self._fitted(body)
         output = []
         for item in self.replies.popleft() if self.replies else [said(ANSWER)]:
             follows = output and output[-1]["type"] == "reasoning"
             output.append({"id": f"{output[-1]['id']}-" if follows else f"item_{secrets.token_hex(6)}", **item})
         size = tokens_of(body)
-        details = {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}
+        cached = self.cache.usage(body, items_of(body), size)
+        details = {"input_tokens_details": cached, "output_tokens_details": {"reasoning_tokens": 0}}
         usage = {"input_tokens": size, "output_tokens": 5, "total_tokens": size + 5, **details}
         head = {"id": f"resp_{secrets.token_hex(12)}", "object": "response", "created_at": 1, "model": body["model"]}
         self.stored[head["id"]] = {**head, "status": "completed", "error": None, "output": output, "usage": usage}
         return self.stored[head["id"]]
+
+    def _fitted(self, body):
+        while self.window and tokens_of(body) > self.window:
+            may_drop = body.get("truncation") == "auto" and len(items_of(body)) > 1
+            require(may_drop, "Your input exceeds the context window of this model.")
+            body = {**body, "input": body["input"][1:]}
+        return body
 
     async def handle(self, request):
         if not request.path.startswith("/v1/responses"):
@@ -138,9 +182,9 @@ class Responder:
 
 
 @contextmanager
-def responses_upstream():
+def responses_upstream(**settings):
     """An `Upstream` whose `responder` answers it."""
-    responder = Responder()
+    responder = Responder(**settings)
     with chat_upstream(responder.handle) as upstream:
         upstream.responder = responder
         yield upstream
