@@ -1,11 +1,13 @@
 """The messages chosen so far, always a request that any provider accepts. Every policy chooses through this."""
 
+import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from copy import copy
 from itertools import chain
 
-from gateway.conversation import Excerpt, Note, Plan
+from gateway.conversation import Conversation, Excerpt, Note, Plan
 from gateway.errors import ContextOverflow
 from gateway.policies.base import Context
 from gateway.search.ranker import Scores
@@ -13,32 +15,43 @@ from gateway.search.ranker import Scores
 # Who may speak next across a gap. Templates want roles that alternate, from a user's; Mistral rejects a user's message
 # after a tool result, and Gemini a call that follows neither.
 _MAY_FOLLOW = {"": "u", "u": "ac", "a": "u", "c": "", "t": "ac"}
-# A client that writes a system message into every turn must still be prunable.
-_FEW_SYSTEM_MESSAGES = 8
+# Anthropic takes a system message in mid-list only between a user's turn and the assistant's. One that the client
+# put in such a place must stay in one. This finds the first of each run.
+_BEFORE_A_REPLY = re.compile("(?<=[ut])s+(?=[ac])")
 _SMALLEST_EXCERPT = 24
-_CHOSEN, _SYSTEM = 1, 2
-_AT_FIRST = bytes(_SYSTEM * (letter == ord("s")) for letter in range(256))
+
+# What `Selection._chosen` says of a message. System messages always stay, and do not close a gap.
+_DROPPED = 0
+_CHOSEN = 1
+_SYSTEM = 2
+_AT_FIRST = bytes(_SYSTEM if letter == ord("s") else _DROPPED for letter in range(256))
 
 
 class Selection:
     """Starts with what every policy keeps. Raises ContextOverflow if that cannot be made to fit."""
 
     def __init__(self, context: Context) -> None:
-        self._context, self._conversation, self._shape = context, context.conversation, context.conversation.shape
+        conversation = context.conversation
+        self._context = context
+        self._conversation = conversation
+        self._shape = conversation.shape
         # With a place to spare at the end, which is also the one before the first.
         self._chosen = bytearray(f"{self._shape} ", "ascii").translate(_AT_FIRST)
         self._has_rounds = "t" in self._shape
-        self._why: defaultdict[str, list[int]] = defaultdict(list)
+        self._late = _late_results(conversation) if self._has_rounds else {}
         self._excerpts: dict[int, Excerpt] = {}
-        self._system = self._conversation.indexes("s")
-        self._why["system"] += self._system
-        self.tokens = self._conversation.overhead + self._conversation.size(self._system)
+        system = conversation.indexes("s")
+        mid_list = _BEFORE_A_REPLY.finditer(self._shape) if len(system) > conversation.head else ()
+        self._before_replies = [found.start() for found in mid_list]
+        self._why: defaultdict[str, list[int]] = defaultdict(list, system=system)
+        self.tokens = conversation.overhead + conversation.size(system)
         self._require()
         self._forced = frozenset(self._excerpts)
 
     def copy(self) -> "Selection":
         twin = copy(self)
-        twin._chosen, twin._excerpts = bytearray(self._chosen), dict(self._excerpts)
+        twin._chosen = bytearray(self._chosen)
+        twin._excerpts = dict(self._excerpts)
         twin._why = defaultdict(list, {why: list(indexes) for why, indexes in self._why.items()})
         return twin
 
@@ -56,15 +69,18 @@ class Selection:
     def add(self, indexes: Iterable[int], why: str, within: int | None = None, cuts: Iterable[Excerpt] = ()) -> bool:
         """Keeps all of `indexes`, and what they need to be valid, if that takes at most `within` tokens and fits.
 
-        Those that it adds and that have one of `cuts` are kept in that form.
+        Those that it adds and that have one of `cuts` are kept in that form, if they can be edited.
         """
-        added = self._close(indexes)
-        shortened = {cut.index: cut for cut in cuts if cut.index in added}
-        size = self._conversation.size(added)
-        size -= sum(self._conversation.tokens[index] - cut.tokens for index, cut in shortened.items())
-        if added and size > (self.room if within is None else min(within, self.room)):
+        conversation = self._conversation
+        added = self._mark(indexes)
+        added += self._bridges(added)
+        shortened = {cut.index: cut for cut in cuts if cut.index in added and conversation.messages[cut.index].editable}
+        saved = sum(conversation.tokens[index] - cut.tokens for index, cut in shortened.items())
+        size = conversation.size(added) - saved
+        allowed = self.room if within is None else min(within, self.room)
+        if added and size > allowed:
             for index in added:
-                self._chosen[index] = 0
+                self._chosen[index] = _DROPPED
             return False
         self.tokens += size
         self._why[why] += added
@@ -76,117 +92,177 @@ class Selection:
 
         They take at most `within` more tokens, unless `at_least` turns take more.
         """
-        conversation, chosen, sizes = self._conversation, self._chosen, self._conversation.tokens
-        stop = len(conversation)
-        # The turns that fit by their own size, of which the oldest may have to go for what their first one needs.
-        starts: list[int] = []
-        size = 0
-        for start in conversation.newest_starts():
-            size += sum([sizes[index] for index in range(start, stop) if not chosen[index]])
-            if size > (self.room if len(starts) < at_least else min(within, self.room)) and size:
-                break
-            starts.append(stop := start)
+        end = len(self._conversation)
+        starts = self._turns_that_fit(within, at_least)
+        # The oldest of them may have to go, for the sake of what the first turn that stays needs.
         while starts:
-            if self.add(range(starts[-1], len(conversation)), why, None if len(starts) <= at_least else within):
+            allowed = None if len(starts) <= at_least else within
+            if self.add(range(starts[-1], end), why, allowed):
                 return starts[-1]
             starts.pop()
-        return len(conversation)
+        return end
 
     def holds(self, index: int, cut: Excerpt | None) -> bool:
         """Whether the message is kept whole, as `cut`, or as fully as the limit allows."""
-        return self._chosen[index] > 0 and (self._excerpts.get(index) in (None, cut) or index in self._forced)
+        return index in self and (self._excerpts.get(index) in (None, cut) or index in self._forced)
 
     def plan(self, reason: str, notes: Sequence[Note] = (), scores: Scores | tuple[()] = ()) -> Plan:
-        tokens, excerpts = self.tokens + sum(note.tokens for note in notes), tuple(self._excerpts.values())
+        tokens = self.tokens + sum(note.tokens for note in notes)
         why = {name: indexes for name, indexes in self._why.items() if indexes}
-        return Plan(tuple(self.kept), tokens, reason, tuple(notes), excerpts, why, scores)
+        return Plan(tuple(self.kept), tokens, reason, tuple(notes), tuple(self._excerpts.values()), why, scores)
+
+    def _turns_that_fit(self, within: int, at_least: int) -> list[int]:
+        """Where they start, from the newest back, judged by their own size alone."""
+        chosen = self._chosen
+        sizes = self._conversation.tokens
+        room = self.room
+        starts: list[int] = []
+        stop = len(self._conversation)
+        size = 0
+        for start in self._conversation.newest_starts():
+            size += sum([sizes[index] for index in range(start, stop) if not chosen[index]])
+            allowed = room if len(starts) < at_least else min(within, room)
+            if size and size > allowed:
+                break
+            starts.append(start)
+            stop = start
+        return starts
 
     def _require(self) -> None:
-        shape, question = self._shape, self._conversation.question
-        reply, last = max(shape.rfind("a"), shape.rfind("c")), len(shape.rstrip("s")) - 1
+        shape = self._shape
+        question = self._conversation.question
+        reply = max(shape.rfind("a"), shape.rfind("c"))
+        last = len(shape.rstrip("s")) - 1
+        pins = self._pins()
+        lasts = [index for index, message in enumerate(self._conversation.messages) if message.lasting]
+
         newest = self._mark(index for index in (question, reply, last) if index >= 0)
-        pinned = self._mark(self._pinned())
-        bridges = self._bridges(newest + pinned)
-        self._why.update(newest=newest, pinned=pinned, structure=bridges)
-        self.tokens += self._conversation.size(newest + pinned + bridges)
-        self._shorten(bridges + [index for index in newest if index != question], question)
+        pinned = self._mark(pins)
+        lasting = self._mark(lasts)
+        bridges = self._bridges(newest + pinned + lasting)
+        self._why.update(newest=newest, pinned=pinned, lasting=lasting, structure=bridges)
+        self.tokens += self._conversation.size(newest + pinned + lasting + bridges)
+
+        if self.tokens > self._context.ceiling:
+            whole = {*pins, *lasts} if self._context.may_cut_question else {*pins, *lasts, question}
+            self._shorten([index for index in bridges + lasting + newest if index not in whole])
+        if self.tokens > self._context.ceiling:
+            raise self._overflow(bool(lasts))
         self.add(range(reply + 1, len(shape)), "newest")
-        if len(late := self._system[self._conversation.head :]) <= _FEW_SYSTEM_MESSAGES:
-            for index in late:
-                self.add(range(index - 1, min(index + 2, len(shape))), "structure")
 
-    def _pinned(self) -> list[int]:
-        pin, messages, head = self._context.policy.pin, self._conversation.messages, self._conversation.head
-        matching = [i for pattern in pin.patterns for i, message in enumerate(messages) if pattern.search(message.text)]
-        return [*range(head, min(head + pin.first, len(messages))), *matching]
+    def _pins(self) -> list[int]:
+        pin = self._context.policy.pin
+        messages = self._conversation.messages
+        head = self._conversation.head
+        pins = list(range(head, min(head + pin.first, len(messages))))
+        for pattern in pin.patterns:
+            pins += [index for index, message in enumerate(messages) if pattern.search(message.text)]
+        return pins
 
-    def _shorten(self, indexes: list[int], question: int) -> None:
+    def _shorten(self, indexes: list[int]) -> None:
         """Cuts the largest of `indexes` to an equal size, until the selection fits."""
-        if self.tokens <= self._context.ceiling:
-            return
-        pinned = set(self._pinned())
-        if self._context.may_cut_question:
-            indexes = [*indexes, question]
-        indexes = [index for index in indexes if index not in pinned]
         sizes = self._conversation.tokens
+        indexes = [index for index in indexes if self._conversation.messages[index].editable]
         spare = self._context.ceiling - self.tokens + self._conversation.size(indexes)
         # What calls and reasoning take cannot be cut, so those messages go first and the rest share what is left.
         indexes.sort(key=lambda index: (self._shape[index] != "c", sizes[index]))
         for place, index in enumerate(indexes):
-            share, size = max(spare // (len(indexes) - place), 0), sizes[index]
-            if (
-                size > max(share, _SMALLEST_EXCERPT)
-                and (cut := self._context.features.excerpt(index, share)).tokens < size
-            ):
-                self._excerpts[index] = cut
-                self.tokens -= size - cut.tokens
-                size = cut.tokens
+            share = max(spare // (len(indexes) - place), 0)
+            size = sizes[index]
+            if size > max(share, _SMALLEST_EXCERPT):
+                cut = self._context.features.excerpt(index, share)
+                if cut.tokens < size:
+                    self._excerpts[index] = cut
+                    self.tokens -= size - cut.tokens
+                    size = cut.tokens
             spare -= size
-        if self.tokens > self._context.ceiling:
-            raise ContextOverflow(
-                f"This request's maximum context length is {self._context.ceiling} tokens. However, its system "
-                f"messages, tools, pinned messages and newest messages take {self.tokens} tokens with the history "
-                "left out. Shorten them, ask for fewer output tokens, or raise the budget.",
-                "messages",
-            )
 
-    def _close(self, indexes: Iterable[int]) -> list[int]:
-        added = self._mark(indexes)
-        return added + self._bridges(added)
+    def _overflow(self, has_lasting: bool) -> ContextOverflow:
+        tools = "tools, loaded tools, cited documents" if has_lasting else "tools"
+        return ContextOverflow(
+            f"This request's maximum context length is {self._context.ceiling} tokens. However, its system "
+            f"messages, {tools}, pinned messages and newest messages take {self.tokens} tokens with the history "
+            "left out. Shorten them, ask for fewer output tokens, or raise the budget.",
+            "messages",
+        )
 
     def _mark(self, indexes: Iterable[int]) -> list[int]:
         """Keeps `indexes` and the rest of their tool rounds, and returns those that were not yet kept."""
-        chosen, added = self._chosen, []
+        added = self._choose(indexes)
+        wanted = added if self._has_rounds else []
+        while wanted:
+            in_rounds = self._choose([index for each in wanted for index in self._conversation.block(each)])
+            tied = [index for each in wanted + in_rounds for index in self._late.get(each, ())] if self._late else []
+            wanted = self._choose(tied)
+            added = added + in_rounds + wanted
+        return added
+
+    def _choose(self, indexes: Iterable[int]) -> list[int]:
+        chosen = self._chosen
+        added = []
         for index in indexes:
             if not chosen[index]:
                 chosen[index] = _CHOSEN
                 added.append(index)
-        if self._has_rounds:
-            for index in [index for wanted in added for index in self._conversation.block(wanted)]:
-                if not chosen[index]:
-                    chosen[index] = _CHOSEN
-                    added.append(index)
         return added
 
     def _bridges(self, added: list[int]) -> list[int]:
         """Keeps the messages that make each gap beside `added` one that a provider accepts."""
-        chosen, bridges = self._chosen, []
+        chosen = self._chosen
+        bridges = []
         pending = [index for index in added if not chosen[index - 1] == chosen[index + 1] == _CHOSEN]
         while pending:
             index = pending.pop()
-            for before, after in ((chosen.rfind(_CHOSEN, 0, index), index), (index, chosen.find(_CHOSEN, index + 1))):
-                if after > before + 1 and (bridge := self._bridge(before, after)) is not None:
+            previous = chosen.rfind(_CHOSEN, 0, index)
+            following = chosen.find(_CHOSEN, index + 1)
+            for before, after in ((previous, index), (index, following)):
+                bridge = self._bridge(before, after) if after > before + 1 else None
+                if bridge is not None:
                     fresh = self._mark([bridge])
                     bridges += fresh
                     pending += fresh
         return bridges
 
     def _bridge(self, before: int, after: int) -> int | None:
+        """A message that the gap between two kept ones needs, if it needs one. `before` is -1 at the start."""
         shape = self._shape
-        speaker, following = shape[before] if before >= 0 else "", after - len(shape[before + 1 : after].lstrip("s"))
-        if following == after or shape[after] in _MAY_FOLLOW[speaker]:
+        first_dropped = self._chosen.find(_DROPPED, before + 1, after)
+        if first_dropped < 0:
+            return None
+        if self._before_replies and (bridge := self._system_bridge(before, after)) is not None:
+            return bridge
+        speaker = shape[before] if before >= 0 else ""
+        if shape[after] in _MAY_FOLLOW[speaker]:
             return None
         if speaker + shape[after] == "tu" and "tu" in shape:
-            return None
+            return None  # The client does the same, so its provider takes it.
         found = shape.find("a", before + 1, after) if shape[after] == "u" else shape.rfind("u", before + 1, after)
-        return following if found < 0 or speaker == "c" else found
+        return first_dropped if found < 0 or speaker == "c" else found
+
+    def _system_bridge(self, before: int, after: int) -> int | None:
+        """The system messages in a gap come together, so one user's turn before them and one reply after will do."""
+        shape = self._shape
+        start = bisect_left(self._before_replies, before)
+        stop = bisect_left(self._before_replies, after)
+        if start == stop:
+            return None
+        if before < 0 or shape[before] not in "ut":
+            first = self._before_replies[start]
+            question = shape.rfind("u", before + 1, first)
+            return first - 1 if question < 0 else question
+        if shape[after] not in "ac":
+            last = self._before_replies[stop - 1]
+            reply = shape.find("a", last, after)
+            return shape.find("c", last, after) if reply < 0 else reply
+        return None
+
+
+def _late_results(conversation: Conversation) -> dict[int, list[int]]:
+    """Ties a call that was left running to each of its results, and each of those to the call."""
+    if not any(message.running for message in conversation.messages):
+        return {}
+    ties = defaultdict(list)
+    for result, (caller, _) in conversation.callers.items():
+        ties[caller].append(result)
+        ties[result].append(caller)
+    return ties
