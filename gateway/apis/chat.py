@@ -7,6 +7,7 @@ from typing import Any
 
 from gateway import jsonio
 from gateway.apis import thinking
+from gateway.apis.asks import can_ask
 from gateway.apis.base import Json, Mark, Progress, Request, Wire, WireMessage
 from gateway.apis.caching import ANTHROPIC, client_marks, marked, marks_of
 from gateway.apis.content import REMEMBERED, MessageBuilder, edited, parts
@@ -62,6 +63,7 @@ class Chat(Wire):
             stream=stream,
             output=output,
             marks=marks,
+            can_ask=can_ask(fields, messages, output, schemas.server_tools),
             hides_usage=hides_usage,
         )
 

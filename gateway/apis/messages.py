@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from gateway import jsonio
 from gateway.apis import thinking
+from gateway.apis.asks import can_ask
 from gateway.apis.base import Json, Progress, Request, Wire, WireMessage
 from gateway.apis.caching import client_marks, marked, marks_of
 from gateway.apis.content import REMEMBERED, MessageBuilder, edited, parts, typed
@@ -87,6 +88,7 @@ class Messages(Wire):
             stream=stream,
             output=output,
             marks=marks,
+            can_ask=can_ask(fields, messages, output, schemas.server_tools),
             history_upstream=upstream,
         )
 

@@ -6,6 +6,7 @@ from typing import cast
 
 from gateway import jsonio
 from gateway.apis import thinking
+from gateway.apis.asks import can_ask
 from gateway.apis.base import Progress, Request, Wire
 from gateway.apis.caching import client_marks
 from gateway.apis.fields import event_data, field, history, output_limit, read_body, reply_data, setting
@@ -53,6 +54,7 @@ class Responses(Wire):
             stream=stream,
             output=output,
             marks=marks,
+            can_ask=can_ask(fields, messages, output, schemas.server_tools),
             history_upstream=upstream,
             compacts=compacts,
         )
