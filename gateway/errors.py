@@ -44,6 +44,15 @@ class Forbidden(InvalidRequest):
     code = "forbidden"
 
 
+class NotFound(InvalidRequest):
+    status = 404
+
+
+class UnknownMethod(InvalidRequest):
+    status = 405
+    code = "method_not_allowed"
+
+
 class SlowRequest(InvalidRequest):
     status = 408
     code = "request_timeout"
@@ -57,6 +66,11 @@ class TooLarge(InvalidRequest):
 class UnknownEncoding(InvalidRequest):
     status = 415
     code = "unsupported_encoding"
+
+
+class UpgradeRefused(InvalidRequest):
+    status = 426
+    code = "websocket_not_supported"
 
 
 class UpstreamError(WinnowError):

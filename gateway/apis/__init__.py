@@ -7,3 +7,8 @@ from gateway.apis.responses import Responses
 
 CHAT, RESPONSES, MESSAGES = Chat(), Responses(), Messages()
 WIRES: tuple[Wire, ...] = (CHAT, RESPONSES, MESSAGES)
+
+
+def wire_at(path: str) -> Wire:
+    """The API that a path below /v1 belongs to. Any other call has errors in the shape of chat completions."""
+    return next((wire for wire in WIRES if path.startswith(wire.path)), CHAT)

@@ -1,19 +1,18 @@
-"""The HTTP application: the access rules, and behind them the routes."""
+"""The HTTP application. It gives each request under /v1 to a handler, and serves the gateway's own pages."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
 
+from fastapi import FastAPI, Request, Response
+from fastapi.exception_handlers import http_exception_handler
+from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from gateway.apis import RESPONSES, WIRES
-from gateway.apis.base import Wire
+from gateway.apis import CHAT
 from gateway.config.settings import Config
-from gateway.errors import Unauthorised, WinnowError
-from gateway.proxy import responses
-from gateway.proxy.access import ANONYMOUS, KEY_HEADERS, Access
-from gateway.proxy.endpoint import PREFIX, Endpoint, open_exchange, refuse, wire_at
-from gateway.proxy.exchange import Exchange
-from gateway.proxy.routes import error_response, other_routes
+from gateway.errors import NotFound, Unauthorised, WinnowError
+from gateway.proxy import monitoring
+from gateway.proxy.handler import Handler
+from gateway.proxy.incoming import PREFIX, Incoming, read_headers
 from gateway.proxy.services import Services, open_services
 
 # Makes a browser ask for the key, and send it with the dashboard's own requests.
@@ -23,42 +22,36 @@ _ASK_FOR_KEY = {"www-authenticate": 'Basic realm="Winnow"'}
 class Gateway:
     """An ASGI application. `address` is the one it listens on, and `workers` says that it is one of several workers."""
 
+    services: Services
+
     def __init__(self, config: Config, address: str, workers: bool, ready: Callable[[], None]) -> None:
-        self._config, self._workers, self._ready = config, workers, ready
-        self._access, self._others = Access(config, address), other_routes()
-        self._pruned = {PREFIX + wire.path: Endpoint(wire.name, partial(_prune, wire)) for wire in WIRES}
-        self._pruned[PREFIX + RESPONSES.path] = Endpoint(RESPONSES.name, responses.create)
+        self._opening = open_services(config, address, workers)
+        self._ready = ready
+        self._pages = _pages()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await self._live(scope, receive, send)
-            return
-        path, state, headers = scope["path"], scope["state"], _headers(scope)
-        state["headers"], state["client"], api = headers, ANONYMOUS, path.startswith(f"{PREFIX}/")
-        try:
-            if api:
-                state["client"] = self._access.client(headers)
-            elif path != "/health":
-                self._access.check_admin(headers)
-        except WinnowError as error:
-            if api:
-                await refuse(open_exchange(wire_at(path.removeprefix(PREFIX)).name, scope, send), error)
-            else:
-                await error_response(error, _ASK_FOR_KEY if isinstance(error, Unauthorised) else {})(
-                    scope, receive, send
-                )
-            return
-        if scope["method"] == "POST" and (endpoint := self._pruned.get(path)):
-            await endpoint(scope, receive, send)
+            await self._live(receive, send)
+        elif scope["raw_path"].startswith(f"{PREFIX}/".encode()):
+            await Handler(self.services, Incoming.of(scope), receive, send).run()
         else:
-            scope["headers"] = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers.items()]
-            await self._others(scope, receive, send)
+            await self._page(scope, receive, send)
 
-    async def _live(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _page(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["path"] != "/health":
+                self.services.access.check_admin(read_headers(scope))
+        except WinnowError as error:
+            refusal = _error_response(error, _ASK_FOR_KEY if isinstance(error, Unauthorised) else {})
+            await refusal(scope, receive, send)
+        else:
+            await self._pages(scope, receive, send)
+
+    async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
         try:
-            async with open_services(self._config, self._workers) as services:
-                scope["state"]["services"] = self._others.state.services = services
+            async with self._opening as self.services:
+                self._pages.state.services = self.services
                 self._ready()
                 await send({"type": "lifespan.startup.complete"})
                 await receive()
@@ -68,14 +61,27 @@ class Gateway:
             await send({"type": "lifespan.shutdown.complete"})
 
 
-def _headers(scope: Scope) -> dict[str, str]:
-    """A repeated header is a list. Of a repeated key only the last counts, so that none goes on unchecked."""
-    headers: dict[str, str] = {}
-    for raw_name, raw_value in scope["headers"]:
-        name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
-        headers[name] = f"{headers[name]},{value}" if name in headers and name not in KEY_HEADERS else value
-    return headers
+def _pages() -> FastAPI:
+    app = FastAPI(openapi_url=None)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.exception_handler(WinnowError)
+    async def refused(request: Request, error: WinnowError) -> Response:
+        return _error_response(error, {})
+
+    @app.exception_handler(404)
+    async def missing(request: Request, cause: HTTPException) -> Response:
+        if "route" in request.scope:
+            return await http_exception_handler(request, cause)
+        error = NotFound("There is nothing here. Winnow's base URL ends in /v1, and its report is at /dashboard.")
+        return _error_response(error, {})
+
+    app.include_router(monitoring.router)
+    return app
 
 
-async def _prune(wire: Wire, services: Services, exchange: Exchange) -> None:
-    await services.pipeline.handle(wire, exchange)
+def _error_response(error: WinnowError, headers: Mapping[str, str]) -> Response:
+    return Response(CHAT.error(error), error.status, headers, "application/json")

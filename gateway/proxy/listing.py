@@ -3,19 +3,20 @@
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
-
-from fastapi import APIRouter, Request, Response
+from urllib.parse import unquote
 
 from gateway import jsonio
 from gateway.config.routes import DEMO, Route, matcher, resolve
+from gateway.config.settings import Config
 from gateway.errors import WinnowError
 from gateway.models import prices
 from gateway.models.hosts import direct_url, local_url, provider_of
-from gateway.proxy.services import Services
+from gateway.proxy.incoming import Incoming
 from gateway.proxy.transports.http import HttpUpstream
 from gateway.proxy.transports.keys import callers_key
 from gateway.proxy.transports.local import entries
 
+PATH = "/models"
 LIST_TIMEOUT = 5.0
 
 _KEY_PREFIXES = {
@@ -88,27 +89,20 @@ def _expand(pattern: str, route: Route, served: list[str]) -> list[str]:
     return [pattern.replace("*", found[1]) for found in map(matcher(route.upstream_model).fullmatch, served) if found]
 
 
-router = APIRouter()
+def is_listing(incoming: Incoming) -> bool:
+    return incoming.method == "GET" and (incoming.path == PATH or incoming.path.startswith(f"{PATH}/"))
 
 
-@router.get("/v1/models")
-async def models(request: Request) -> Response:
-    services: Services = request.app.state.services
-    routes = await list_models(services.upstreams.http, services.config.routes, callers_key(request.headers))
-    return _json({"object": "list", "data": [_model(*item) for item in routes.items()], "has_more": False})
-
-
-@router.get("/v1/models/{name:path}")
-async def model(request: Request, name: str) -> Response:
-    services: Services = request.app.state.services
-    return _json(_model(name, services.config.target(name)))
+async def listing(http: HttpUpstream, config: Config, incoming: Incoming) -> bytes:
+    """Every model, or the one that the path names."""
+    name = unquote(incoming.path).removeprefix(PATH).removeprefix("/")
+    if name:
+        return jsonio.dumps(_model(name, config.target(name)))
+    routes = await list_models(http, config.routes, callers_key(incoming.headers))
+    return jsonio.dumps({"object": "list", "data": [_model(*item) for item in routes.items()], "has_more": False})
 
 
 def _model(name: str, route: Route) -> dict[str, object]:
     """OpenAI's fields, then Anthropic's: both APIs list their models at this path."""
     openai = {"id": name, "object": "model", "created": 0, "owned_by": provider_of(route) or "upstream"}
     return {**openai, "type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
-
-
-def _json(value: object) -> Response:
-    return Response(jsonio.dumps(value), media_type="application/json")

@@ -1,66 +1,92 @@
-"""Calls under /v1 that hold no conversation to prune. They go to the route of the model that they name."""
+"""Where a call goes that holds no conversation: to the route of the model that its JSON body or its form names."""
 
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from urllib.parse import unquote
 
-from fastapi import APIRouter
-from starlette.routing import Route
-
-from gateway.apis.naming import named_model
+from gateway import jsonio
+from gateway.apis.fields import decoded, setting
+from gateway.apis.limits import check_values
 from gateway.config.routes import Target
-from gateway.config.settings import MAX_MODEL_NAME, Config
-from gateway.errors import InvalidRequest, UnknownModel
-from gateway.proxy.endpoint import PREFIX, Endpoint
-from gateway.proxy.exchange import Exchange
-from gateway.proxy.relay import relay_raw
-from gateway.proxy.services import Services
-from gateway.proxy.transports.base import Outbound
+from gateway.config.settings import Config
+from gateway.errors import InvalidRequest, UnknownMethod, UnknownModel, UpgradeRefused
+from gateway.proxy.incoming import PREFIX, Incoming
 
-API = "passthrough"
 ROUTE_HEADER = "x-winnow-model"
 
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
+_BOUNDARY = re.compile(r'(?i)multipart/form-data\b.*?boundary="?([^";]{1,70})')
+_HEADERS = rb"(?:[^\r\n]{1,200}\r\n){0,3}"
+_DISPOSITION = rb'(?i:content-disposition: ?form-data; ?name=)"?model"?(?:;[^\r\n]{0,200})?\r\n'
 
-async def forward(services: Services, exchange: Exchange) -> None:
-    body, content_type = exchange.body, exchange.headers.get("content-type", "")
+
+@dataclass(frozen=True, slots=True)
+class Named:
+    model: str
+    renamed: Callable[[str], bytes]
+    """The body with another name in its place, and otherwise as it came."""
+
+
+def check_call(incoming: Incoming) -> None:
+    if incoming.method not in _METHODS:
+        raise UnknownMethod(f"Winnow passes on only {', '.join(_METHODS)}.")
+    # Codex tries a WebSocket first, and turns to HTTP at once only on this status.
+    if "websocket" in incoming.headers.get("upgrade", "").lower():
+        raise UpgradeRefused("Winnow takes no WebSockets. Send the request over HTTP.")
+    segments = unquote(incoming.path).replace("\\", "/").split("/")
+    if any(segment.partition(";")[0] in (".", "..") for segment in segments):
+        raise InvalidRequest(f"Invalid path: it must stay below {PREFIX}.")
+
+
+def named_model(incoming: Incoming, body: bytes) -> Named | None:
     # Only a POST runs a model. Otherwise naming one would open all of the account behind its route.
-    named = named_model(content_type, body) if exchange.method == "POST" else None
-    if named:
-        exchange.facts.model = named.model[:MAX_MODEL_NAME]
-        target = services.config.target(named.model)
-        body = body if target.model == named.model else named.renamed(target.model)
-    else:
-        target = unnamed_target(services.config, exchange, "This call names no model")
-    await send_on(services, exchange, target, body)
+    if incoming.method != "POST":
+        return None
+    content_type = incoming.headers.get("content-type", "")
+    boundary = _BOUNDARY.match(content_type)
+    if boundary:
+        return _in_form(boundary[1].strip().encode("latin-1"), body)
+    # `curl -d` sends JSON under another content type.
+    if body.startswith(b"{") or (body and content_type.lower().startswith("application/json")):
+        return _in_json(body)
+    return None
 
 
-def unnamed_target(config: Config, exchange: Exchange, problem: str) -> Target:
+def unnamed_target(config: Config, incoming: Incoming, problem: str) -> Target:
     """The route that the client's header names, or the only upstream there is. A host is never guessed."""
     hosts = {(route.base_url, route.provider, route.api_key_env) for route in config.routes.values()}
-    name = exchange.headers.get(ROUTE_HEADER) or (next(iter(config.routes)) if len(hosts) == 1 else None)
+    only = next(iter(config.routes)) if len(hosts) == 1 else None
+    name = incoming.headers.get(ROUTE_HEADER) or only
     if name is None:
         raise UnknownModel(
             f"{problem}, so Winnow cannot tell which upstream it is for. "
             f"Name any model of that upstream in the header {ROUTE_HEADER}.",
             "model",
         )
-    if (target := config.target(name)).holds_key:
+    target = config.target(name)
+    if target.holds_key:
         # Files and stored responses belong to an account, which here is shared by all of the gateway's clients.
         raise UnknownModel(f"{problem}, and Winnow lends its own keys only to calls that run a model.", "model")
     return target
 
 
-async def send_on(services: Services, exchange: Exchange, target: Target, body: bytes) -> None:
-    if {".", ".."} & {segment.partition(";")[0] for segment in unquote(exchange.path).replace("\\", "/").split("/")}:
-        raise InvalidRequest(f"Invalid path: it must stay below {PREFIX}.")
-    exchange.facts.routed = exchange.facts.model is not None
-    exchange.facts.overhead_ms = exchange.elapsed_ms()
-    call = Outbound(exchange.path + exchange.query, exchange.headers, body, exchange.method)
-    reply = await services.upstreams.send(target, call)
-    try:
-        exchange.facts.stream = reply.streamed
-        await relay_raw(exchange, reply)
-    finally:
-        reply.close()
+def _in_json(body: bytes) -> Named | None:
+    fields = decoded(jsonio.split_object, check_values(body), None)
+    model = setting(fields, "model", str)
+    if not model:
+        return None
+    return Named(model, lambda name: jsonio.join_object({**fields, "model": jsonio.dumps(name)}))
 
 
-_METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
-router = APIRouter(routes=[Route(PREFIX + "/{path:path}", Endpoint(API, forward), methods=_METHODS)])
+def _in_form(boundary: bytes, body: bytes) -> Named | None:
+    """One search, since a form parser would copy each uploaded file and could not put the form together again."""
+    field = rb"--%b\r\n%b%b%b\r\n([^\r\n]*)\r\n" % (re.escape(boundary), _HEADERS, _DISPOSITION, _HEADERS)
+    matches = re.finditer(field, body)
+    found = next(matches, None)
+    if found is None:
+        return None
+    if next(matches, None):
+        raise InvalidRequest("Invalid 'model': the form gives it twice.", "model")
+    start, stop = found.span(1)
+    return Named(found[1].decode(errors="replace"), lambda name: b"".join([body[:start], name.encode(), body[stop:]]))

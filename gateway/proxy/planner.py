@@ -2,15 +2,18 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from gateway.apis.base import Request
+from gateway.apis.base import Request, Wire
+from gateway.config.routes import Target
 from gateway.errors import ContextOverflow, described
-from gateway.models.model import Usage
-from gateway.proxy.facts import Facts
+from gateway.models.model import Bill, Usage
+from gateway.proxy.incoming import Incoming
+from gateway.proxy.transports.base import Outbound
 from gateway.pruner import Options, Pruned, Pruner
 from gateway.state.store import BufferedStore
 
@@ -24,67 +27,113 @@ SMALL_BODY = 3 * 2**18
 HUGE_BODY = 2**21
 
 
-class Planner:
-    def __init__(self, pruner: Pruner, store: BufferedStore) -> None:
-        self._pruner, self._store = pruner, store
-        # Apart, so that neither huge requests nor slow models can take every thread from ordinary ones.
-        self._ordinary = ThreadPoolExecutor(8, "ordinary")
-        self._huge = ThreadPoolExecutor(2, "huge")
-        self._models = ThreadPoolExecutor(16, "models")
+class Threads:
+    """Three pools, so that neither huge requests nor slow models can take every thread from ordinary ones."""
 
-    async def run(self, body: bytes, work: Callable[[], T]) -> T:
+    def __init__(self) -> None:
+        self.ordinary = ThreadPoolExecutor(8, "ordinary")
+        self.huge = ThreadPoolExecutor(2, "huge")
+        self.models = ThreadPoolExecutor(16, "models")
+
+    def pool_for(self, body: bytes) -> ThreadPoolExecutor:
+        return self.ordinary if len(body) < HUGE_BODY else self.huge
+
+    async def sized(self, body: bytes, work: Callable[[], T]) -> T:
         """For work that grows with the size of `body`."""
-        return work() if len(body) <= SMALL_BODY else await _on(self._pool(body), work)
-
-    async def prune(self, request: Request, options: Options, facts: Facts) -> Pruned:
-        """A failure here costs savings, not the request."""
-        try:
-            pruned = await self._prune(request, options)
-        except ContextOverflow:
-            if not facts.shadow:
-                raise
-            facts.fallback = "overflow"
-        except Exception as error:
-            late = isinstance(error, TimeoutError)
-            facts.fallback = "deadline" if late else "error"
-            cause = f"it passed its `deadline` of {options.policy.deadline:g} s" if late else described(error)
-            logger.warning("Policy %s gave no plan for %s: %s", options.policy.name, facts.request_id, cause)
-        else:
-            if self._store.failing:
-                facts.fallback = facts.fallback or "store"
-            return pruned
-        if facts.shadow:
-            options = replace(options, budget=None, model=replace(options.model, window=None, max_input=None))
-        return await _on(self._pool(request.body), lambda: self._pruner.fall_back(request, options))
-
-    async def settle(self, pruned: Pruned, usage: Usage | None, facts: Facts) -> None:
-        """The conversation's next request may go to another worker, which must find this one's plan."""
-        try:
-            facts.bill = self._pruner.settle(pruned, usage)
-        except Exception as error:
-            logger.warning("The plan for %s was not kept: %s", facts.request_id, described(error))
-        if pruned.lineage:
-            await self._store.share()
+        if len(body) <= SMALL_BODY:
+            return work()
+        return await run_on(self.pool_for(body), work)
 
     def close(self) -> None:
-        for pool in (self._ordinary, self._huge, self._models):
+        for pool in (self.ordinary, self.huge, self.models):
             pool.shutdown(wait=False, cancel_futures=True)
 
-    async def _prune(self, request: Request, options: Options) -> Pruned:
-        policy, body = options.policy, request.body
-        if self._store.local and len(body) < HUGE_BODY and self._pruner.is_quick(request, policy):
-            return self._pruner.plan(request, options)
+
+async def run_on(pool: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+    return await asyncio.get_running_loop().run_in_executor(pool, work)
+
+
+@dataclass(frozen=True, slots=True)
+class Planned:
+    """One call to the upstream, ready to be sent."""
+
+    pruned: Pruned
+    outbound: Outbound
+    fallback: str | None
+    """Why the policy could not work as it should: `error`, `deadline`, `overflow` or `store`."""
+    hides_usage: bool
+    """Winnow has asked the stream for its usage and the client has not."""
+    ready: float
+    """When it was, by `time.perf_counter`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Planner:
+    """Plans the calls of one request."""
+
+    pruner: Pruner
+    store: BufferedStore
+    threads: Threads
+    incoming: Incoming
+    wire: Wire
+    target: Target
+
+    async def plan(self, request: Request, options: Options) -> Planned:
+        """The request's first call."""
+        quick = len(request.body) < HUGE_BODY and self.store.local and self.pruner.is_quick(request, options.policy)
+        return await self._plan(request, options, lambda: self.pruner.plan(request, options), quick)
+
+    async def plan_with(self, request: Request, options: Options, work: Callable[[], Pruned]) -> Planned:
+        """A further call. `work` plans it, off the event loop and within the policy's deadline."""
+        return await self._plan(request, options, work, quick=False)
+
+    def settle(self, pruned: Pruned, usage: Usage | None) -> Bill:
+        try:
+            return self.pruner.settle(pruned, usage)
+        except Exception as error:
+            logger.warning("The plan for %s was not kept: %s", self.incoming.request_id, described(error))
+            return Bill()
+
+    async def _plan(self, request: Request, options: Options, work: Callable[[], Pruned], quick: bool) -> Planned:
+        """A failure here costs savings, not the request."""
+        try:
+            pruned = work() if quick else await self._within_deadline(request, options, work)
+        except Exception as error:
+            fallback: str | None = self._reason_to_fall_back(error, options)
+        else:
+            return await self._ready(pruned, "store" if self.store.failing else None)
+        if self.target.shadow:
+            options = replace(options, budget=None, model=replace(options.model, window=None, max_input=None))
+        pruned = await run_on(self.threads.pool_for(request.body), lambda: self.pruner.fall_back(request, options))
+        return await self._ready(pruned, fallback)
+
+    async def _within_deadline(self, request: Request, options: Options, work: Callable[[], Pruned]) -> Pruned:
+        policy = options.policy
+        pool = self.threads.pool_for(request.body)
         if not policy.light:
+            pool = self.threads.models
             # Outside the deadline: a policy named only in a header loads its models on first use.
-            await _on(self._models, lambda: self._pruner.load(policy))
+            await run_on(pool, lambda: self.pruner.load(policy))
         async with asyncio.timeout(policy.deadline):
-            return await _on(
-                self._pool(body) if policy.light else self._models, lambda: self._pruner.plan(request, options)
-            )
+            return await run_on(pool, work)
 
-    def _pool(self, body: bytes) -> ThreadPoolExecutor:
-        return self._ordinary if len(body) < HUGE_BODY else self._huge
+    def _reason_to_fall_back(self, error: Exception, options: Options) -> str:
+        if isinstance(error, ContextOverflow):
+            if not self.target.shadow:
+                raise error
+            return "overflow"
+        late = isinstance(error, TimeoutError)
+        cause = f"it passed its `deadline` of {options.policy.deadline:g} s" if late else described(error)
+        logger.warning("Policy %s gave no plan for %s: %s", options.policy.name, self.incoming.request_id, cause)
+        return "deadline" if late else "error"
 
-
-def _on(pool: ThreadPoolExecutor, work: Callable[[], T]) -> asyncio.Future[T]:
-    return asyncio.get_running_loop().run_in_executor(pool, work)
+    async def _ready(self, pruned: Pruned, fallback: str | None) -> Planned:
+        request = pruned.request
+        model = self.target.model
+        rewrite = None if self.target.shadow else pruned.rewrite
+        # Only where the body changes anyway: one that needs no pruning is forwarded as it came.
+        asks_usage = request.hides_usage and rewrite is not None
+        body = await self.threads.sized(request.body, lambda: self.wire.render(request, rewrite, model, asks_usage))
+        headers = self.wire.headers(request, rewrite, model, self.incoming.headers)
+        outbound = Outbound(self.incoming.path + self.incoming.query, headers, body)
+        return Planned(pruned, outbound, fallback, asks_usage, time.perf_counter())

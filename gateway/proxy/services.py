@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from gateway.audit.log import AuditLog
 from gateway.config.settings import Config, home
 from gateway.models.catalog import Catalog
-from gateway.proxy.handler import Pipeline
-from gateway.proxy.planner import Planner
+from gateway.proxy.access import Access
+from gateway.proxy.planner import Threads
 from gateway.proxy.transports.dispatch import Upstreams
 from gateway.pruner import Pruner
 from gateway.search.tokens import encoding
@@ -18,20 +18,24 @@ from gateway.state.opening import open_store
 from gateway.state.store import BufferedStore
 
 
-@dataclass(frozen=True)
+@dataclass
 class Services:
-    """Routes find this at `request.app.state.services`."""
+    """The gateway's own pages find this at `request.app.state.services`."""
 
     config: Config
+    access: Access
     store: BufferedStore
     upstreams: Upstreams
+    catalog: Catalog
+    pruner: Pruner
+    threads: Threads
     audit: AuditLog
-    pipeline: Pipeline
 
 
 @asynccontextmanager
-async def open_services(config: Config, workers: bool) -> AsyncIterator[Services]:
-    """`workers` says that this is one of several."""
+async def open_services(config: Config, address: str, workers: bool) -> AsyncIterator[Services]:
+    """`address` is the one that the gateway listens on, and `workers` says that this is one of several."""
+    access = Access(config, address)
     async with AsyncExitStack() as stack:
         store = open_store(config.store, home(), workers)
         stack.callback(store.close)
@@ -40,12 +44,10 @@ async def open_services(config: Config, workers: bool) -> AsyncIterator[Services
         upstreams = Upstreams(config)
         stack.push_async_callback(upstreams.close)
         pruner = Pruner(store, home() / "cache", upstreams.remote)
-        planner = Planner(pruner, store)
-        stack.callback(planner.close)
+        threads = Threads()
+        stack.callback(threads.close)
         encoding()
         for name in sorted(config.in_use):
             await asyncio.to_thread(pruner.load, config.policies[name])
         threading.Thread(target=pruner.warm, daemon=True).start()
-        yield Services(
-            config, store, upstreams, audit, Pipeline(config, planner, upstreams, Catalog(upstreams.local.ask))
-        )
+        yield Services(config, access, store, upstreams, Catalog(upstreams.local.ask), pruner, threads, audit)

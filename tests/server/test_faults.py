@@ -13,7 +13,7 @@ import pytest
 import yaml
 from aiohttp import web
 
-from gateway.proxy.relay import Events
+from gateway.proxy.calls import Events
 from tests.conversations import QUESTION, chat
 from tests.server.calls import HELLO, ask, code, raw_call, saved, streamed
 from tests.servers import eventually, free_port, running_gateway

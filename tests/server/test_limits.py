@@ -15,7 +15,7 @@ from aiohttp import web
 
 from gateway.apis import limits
 from gateway.errors import SlowRequest, TooLarge
-from gateway.proxy.body import receive_body
+from gateway.proxy.incoming import receive_body
 from tests.conversations import SYSTEM, assistant, chat, history, tool_round, user
 from tests.server.calls import HELLO, ask, code, post, saved
 from tests.servers import running_gateway

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from gateway import jsonio
-from gateway.apis import CHAT, WIRES
+from gateway.apis import wire_at
 from gateway.apis.base import Wire
 
 Headers = Sequence[tuple[bytes, bytes]]
@@ -32,7 +32,7 @@ class Outbound:
     @property
     def wire(self) -> Wire:
         """Whose shape its errors have."""
-        return next((wire for wire in WIRES if self.path.startswith(wire.path)), CHAT)
+        return wire_at(self.path)
 
 
 class Reply(Protocol):
