@@ -11,6 +11,7 @@ RUN python3 -m venv /opt/winnow && /opt/winnow/bin/pip install -r requirements/c
 COPY pyproject.toml README.md LICENSE config.yaml ./
 COPY policies policies
 COPY gateway gateway
+COPY winnow winnow
 RUN /opt/winnow/bin/pip install --no-deps .
 
 FROM build AS build-neural

@@ -5,7 +5,7 @@ The standard library takes those documents, here and nowhere else.
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import msgspec
@@ -32,11 +32,12 @@ def loads(data: bytes | Raw) -> Any:
         raise ValueError("it is nested too deeply") from None
 
 
-def dumps(value: object) -> bytes:
+def dumps(value: object, convert: Callable[[object], object] | None = None) -> bytes:
+    """`convert` is given each value of a type that JSON lacks."""
     try:
-        return msgspec.json.encode(value)
+        return msgspec.json.encode(value, enc_hook=convert)
     except UnicodeEncodeError:
-        return json.dumps(value, separators=(",", ":")).encode()
+        return json.dumps(value, separators=(",", ":"), default=convert).encode()
 
 
 def split_object(data: bytes | Raw) -> dict[str, Raw]:

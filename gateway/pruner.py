@@ -1,9 +1,281 @@
 """The library: a request in, what to forward and a report out. The proxy, `prune` and `replay` are its callers."""
 
-from gateway.engine import Engine, Options, Pruned
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
-__all__ = ["Options", "Pruned", "Pruner"]
+from pydantic import BaseModel
+
+from gateway import jsonio
+from gateway.apis import CHAT, MESSAGES, WIRES, guess_wire
+from gateway.apis.base import Json, Request, Wire
+from gateway.apis.fields import choice
+from gateway.config.files import SHIPPED, parse_tokens
+from gateway.config.policy import Policy, load_policy
+from gateway.config.routes import Route, Target, resolve
+from gateway.config.settings import home, load_config, read_routes
+from gateway.conversation import Plan, digest
+from gateway.engine import Engine, Options, Pruned
+from gateway.errors import InvalidRequest
+from gateway.models.known import known_model
+from gateway.models.model import Bill, Model, Usage
+from gateway.search.interfaces import RemoteModels
+from gateway.state.opening import open_store
+from gateway.state.store import Store
+
+__all__ = ["Options", "Pruned", "Pruner", "Result", "prune"]
+
+Body = TypeVar("Body", Json, bytes)
+
+# The fields in which the APIs carry a conversation.
+_HISTORY = ("messages", "input")
+_MOST_MODELS = 1024
+
+
+class CallOptions(TypedDict, total=False):
+    """What may be set for one request."""
+
+    api: Literal["chat", "responses", "messages"] | None
+    """By default it is told from the body."""
+    policy: str | Path | None
+    budget: int | str | None
+    """The most prompt tokens to forward. The least of this, the Pruner's and the route's holds."""
+    user: str
+    """Nothing that is held for one user serves another."""
+    headers: Mapping[str, str] | None
+    """Those that the caller will send."""
+
+
+@dataclass(frozen=True)
+class Result(Generic[Body]):
+    """What to send in place of a request. Tokens are as Winnow counts them, with tools and attachments."""
+
+    body: Body = field(repr=False)
+    """A dict for a dict, and bytes for bytes."""
+    headers: Mapping[str, str] = field(repr=False)
+    """The caller's own, with any that the pruned body needs."""
+    tokens_in: int
+    tokens_out: int
+    wire: Wire = field(repr=False)
+    pruned: Pruned = field(repr=False)
+
+    @property
+    def tokens_saved(self) -> int:
+        return self.tokens_in - self.tokens_out
+
+    @property
+    def plan(self) -> Plan:
+        return self.pruned.plan
+
+    @property
+    def messages(self) -> list[Any]:
+        """The body's `messages`, or in the Responses API its `input`."""
+        body = jsonio.loads(self.body) if isinstance(self.body, bytes) else self.body
+        history = body.get("messages") or body.get("input") or []
+        return [{"role": "user", "content": history}] if isinstance(history, str) else history
 
 
 class Pruner(Engine):
-    """Its methods block, and may be called from many threads."""
+    """Prunes requests, and holds each conversation's plan so that the provider's prompt cache stays warm.
+
+    One instance serves any number of conversations, threads and event loops. `prune` and `report` take what an SDK
+    has. The inherited `plan` and `settle` are for callers that parse requests themselves.
+    """
+
+    def __init__(
+        self,
+        store: Store | None = None,
+        folder: Path | None = None,
+        remote: RemoteModels | None = None,
+        *,
+        policy: str | Path | None = None,
+        budget: int | str | None = None,
+        window: int | str | None = None,
+        config: str | Path | None = None,
+    ) -> None:
+        """`policy` is a built-in policy's name or a file. `window` replaces what is known of every model's window.
+
+        `config` is a gateway's config.yaml, whose routes, policies and store then apply. The first three arguments
+        are for the gateway's own use.
+        """
+        settings = load_config(Path(config)) if config else None
+        self._own_store = open_store(settings.store, home()) if settings else None
+        super().__init__(store or self._own_store, folder or home() / "cache", remote)
+        self._routes = settings.routes if settings else None
+        self._policies = dict(settings.policies) if settings else {}
+        self._default_policy = self._policy(policy) if policy else None
+        self._budget = parse_tokens(budget, "budget")
+        self._window = parse_tokens(window, "window")
+        self._described = lru_cache(_MOST_MODELS)(self._describe)
+
+    @overload
+    def prune(self, body: bytes, **call: Unpack[CallOptions]) -> Result[bytes]: ...
+
+    @overload
+    def prune(self, body: Mapping[str, Any], **call: Unpack[CallOptions]) -> Result[Json]: ...
+
+    def prune(self, body: bytes | Mapping[str, Any], **call: Unpack[CallOptions]) -> Result[Any]:
+        """`body` is a request of any of the three APIs. Raises InvalidRequest, which may be a ContextOverflow."""
+        wire, request = _parsed(body, call.get("api"))
+        pruned = self.plan(request, self._options(request, call))
+        # The caller may never report, and the next turn must find this plan all the same.
+        self.settle(pruned, None)
+        return _result(body, wire, pruned, call.get("headers"))
+
+    @overload
+    async def aprune(self, body: bytes, **call: Unpack[CallOptions]) -> Result[bytes]: ...
+
+    @overload
+    async def aprune(self, body: Mapping[str, Any], **call: Unpack[CallOptions]) -> Result[Json]: ...
+
+    async def aprune(self, body: bytes | Mapping[str, Any], **call: Unpack[CallOptions]) -> Result[Any]:
+        """`prune` on a thread, so that the event loop stays free."""
+        return await asyncio.to_thread(lambda: self.prune(body, **call))
+
+    def report(self, result: Result[Any], reply: object) -> Bill:
+        """Takes the provider's reply, or only its usage, as an SDK's object, a dict or bytes. It does not block.
+
+        The usage shows whether the prompt cache really hits, which the next plan takes into account.
+        """
+        return self.settle(result.pruned, _usage(result.wire, reply))
+
+    def close(self) -> None:
+        """Writes out and closes the store that `config` named. Without one there is nothing to close."""
+        if self._own_store:
+            self._own_store.close()
+
+    def _options(self, request: Request, call: CallOptions) -> Options:
+        if unknown := call.keys() - CallOptions.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
+        target, model = self._described(request.model)
+        if reference := call.get("policy"):
+            policy = self._policy(reference)
+        else:
+            policy = self._default_policy or self._policy(target.policy)
+        budgets = [parse_tokens(call.get("budget"), "budget"), self._budget, target.budget]
+        budget = min(filter(None, budgets), default=None)
+        scope = digest(call.get("user", "").encode(errors="replace"), target.name.encode(errors="replace"))
+        return Options(policy, model, budget, scope, time.time())
+
+    def _policy(self, reference: str | Path) -> Policy:
+        name = str(reference)
+        if name not in self._policies:
+            self._policies[name] = load_policy(name, Path())
+        return self._policies[name]
+
+    def _describe(self, name: str) -> tuple[Target, Model]:
+        target = resolve(self._routes or {}, name) or resolve(_shipped_routes(), name) or _unrouted(name)
+        if self._window:
+            target = target.model_copy(update={"context_window": self._window})
+        return target, known_model(target)
+
+
+def prune(
+    messages: Sequence[Any],
+    *,
+    model: str,
+    policy: str | Path | None = None,
+    budget: int | str | None = None,
+    tools: Sequence[Any] | None = None,
+) -> Result[Json]:
+    """Prunes a list of chat completions or Anthropic messages. `tools` are only counted.
+
+    All calls share one Pruner, so a conversation's plan is held from turn to turn.
+    """
+    body = {"model": model, "messages": messages}
+    if tools:
+        body["tools"] = tools
+    result = _shared_pruner().prune(body, policy=policy, budget=budget)
+    if "thinking" not in result.body:
+        return result
+    # The caller sends only the messages, so it cannot ask Claude to overlook thinking that a cut has invalidated.
+    request = replace(result.pruned.request, remedy="strip")
+    return _result(body, result.wire, replace(result.pruned, request=request), None)
+
+
+@cache
+def _shared_pruner() -> Pruner:
+    return Pruner()
+
+
+@cache
+def _shipped_routes() -> Mapping[str, Route]:
+    return read_routes(SHIPPED / "config.yaml")
+
+
+def _unrouted(name: str) -> Target:
+    """A name may be in litellm's form, such as anthropic/claude-sonnet-4-5."""
+    provider, _, model = name.partition("/")
+    if not model:
+        return Target.model_construct(name=name, model=name)
+    return Target.model_construct(name=name, model=model, provider=provider)
+
+
+def _parsed(body: bytes | Mapping[str, Any], api: str | None) -> tuple[Wire, Request]:
+    data = body if isinstance(body, bytes) else _encoded(body)
+    wires = {wire.name: wire for wire in WIRES}
+    wire = choice(api, wires, "api") if api else guess_wire(data)
+    return wire, wire.parse(data)
+
+
+def _encoded(body: Mapping[str, Any]) -> bytes:
+    """Leaves out any argument of an SDK that is not JSON, such as a timeout object or a class."""
+    if not isinstance(body, Mapping):
+        raise InvalidRequest("Expected a request as a dict or as bytes. For a list of messages, use winnow.prune.")
+    fields = {}
+    for name, value in body.items():
+        try:
+            fields[name] = jsonio.dumps(value, _dumped)
+        except (TypeError, RecursionError) as error:
+            if name in _HISTORY:
+                raise InvalidRequest(f"Invalid '{name}': {error}.", name) from None
+    return jsonio.join_object(fields)
+
+
+def _dumped(value: object) -> object:
+    """An SDK's own object, such as a reply that was appended to the history, as the SDK would send it."""
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    raise TypeError(f"a value of type {type(value).__name__} is not JSON")
+
+
+def _result(
+    body: bytes | Mapping[str, Any], wire: Wire, pruned: Pruned, own_headers: Mapping[str, str] | None
+) -> Result[Any]:
+    request = pruned.request
+    rendered = wire.render(request, pruned.rewrite, request.model, False)
+    forwarded: Any = rendered if isinstance(body, bytes) else _merged(body, request, rendered)
+    headers = {name.lower(): value for name, value in (own_headers or {}).items()}
+    # Claude's thinking needs the same header whichever API carries it.
+    needed = MESSAGES.headers(request, pruned.rewrite, request.model, headers)
+    return Result(forwarded, needed, pruned.conversation.total, pruned.plan.tokens, wire, pruned)
+
+
+def _merged(body: Mapping[str, Any], request: Request, rendered: bytes) -> Json:
+    """The caller's own values, but for those that pruning changed."""
+    merged = dict(body)
+    for name in _HISTORY:
+        if isinstance(body.get(name), list | tuple):
+            merged[name] = list(body[name])
+    if rendered is not request.body:
+        for name, value in jsonio.split_object(rendered).items():
+            if value != request.fields.get(name):
+                merged[name] = jsonio.loads(value)
+    return merged
+
+
+def _usage(wire: Wire, reply: object) -> Usage | None:
+    if isinstance(reply, bytes):
+        return wire.usage(reply)
+    usage = reply.get("usage", reply) if isinstance(reply, Mapping) else getattr(reply, "usage", reply)
+    data = jsonio.dumps({"usage": usage}, _dumped)
+    # LiteLLM reports in the shape of chat completions, whatever the API.
+    return CHAT.usage(data) or wire.usage(data)

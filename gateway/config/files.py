@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from gateway.errors import ConfigError
 
@@ -51,6 +51,16 @@ Tokens = Annotated[int, BeforeValidator(count), Field(gt=0)]
 Seconds = Annotated[float, BeforeValidator(lambda v: _quantity(v, _SECONDS, "300, 5m or 1h")), Field(gt=0)]
 Size = Annotated[int, BeforeValidator(lambda v: _quantity(v, _BYTES, "500MB or 2GiB")), Field(gt=0)]
 AnyCase = BeforeValidator(_word)
+
+_TOKENS = TypeAdapter(Tokens)
+
+
+def parse_tokens(value: int | str | None, name: str) -> int | None:
+    """For a number of tokens that is given as an argument, not in a file."""
+    try:
+        return None if value is None else _TOKENS.validate_python(str(value))
+    except ValidationError:
+        raise ConfigError(f"{name} {value!r}: expected a number of tokens, such as 8000 or 8k") from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -59,9 +59,12 @@ class StoreSettings(Section):
 MAX_MODEL_NAME = 512
 
 
-class _File(Section):
+class _Routes(Section):
     defaults: Route = Route()
     models: dict[str, Route]
+
+
+class _File(_Routes):
     policies: tuple[str, ...] = ()
     store: StoreSettings = Field(default_factory=StoreSettings)
     audit: AuditSettings = AuditSettings()
@@ -106,6 +109,12 @@ def home() -> Path:
     """Where caches and the audit log live."""
     # diskcache expands variables in the path that it is given, so everything else must too.
     return Path(os.path.expandvars(os.environ.get("WINNOW_HOME") or platformdirs.user_data_dir("winnow"))).expanduser()
+
+
+def read_routes(path: Path) -> dict[str, Route]:
+    """The routes of a file and nothing else: no policy is loaded, and no variable is read."""
+    file = read(path, _Routes)
+    return {name: route.over(file.defaults) for name, route in file.models.items()}
 
 
 def load_config(path: Path | None = None) -> Config:

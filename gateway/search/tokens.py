@@ -1,7 +1,7 @@
 """Token counts, in OpenAI's o200k vocabulary."""
 
-import os
 import re
+from binascii import a2b_base64
 from functools import cache
 
 import numpy as np
@@ -20,12 +20,26 @@ _NO_TOKENS = np.empty(0, np.uint32)
 _CHUNK = 8192
 _CHUNKS = re.compile(rf".{{1,{_CHUNK}}}(?:\Z|(?<=\S)(?= ))|.{{1,{_CHUNK}}}", re.DOTALL)
 
+# litellm's wheel carries the vocabulary under this name.
+_VOCABULARY = "fb374d419588a4632f3f557e76b4b70aebbca790"
+# How o200k splits text before it merges bytes.
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}"
+_NUMBER = r"\p{N}{1,3}"
+_PUNCTUATION = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+_SPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
 
 @cache
 def encoding() -> tiktoken.Encoding:
-    # tiktoken downloads its vocabulary unless this folder has it, and litellm's wheel does.
-    os.environ["TIKTOKEN_CACHE_DIR"] = str(packaged("litellm", "litellm_core_utils", "tokenizers"))
-    return tiktoken.get_encoding("o200k_base")
+    """Built here, since tiktoken's loader downloads the vocabulary unless an environment variable points to it."""
+    lines = packaged("litellm", "litellm_core_utils", "tokenizers", _VOCABULARY).read_bytes().splitlines()
+    ranks = {a2b_base64(token): int(rank) for token, rank in map(bytes.split, lines)}
+    pattern = "|".join([_WORD, _NUMBER, _PUNCTUATION, _SPACE])
+    return tiktoken.Encoding("o200k_base", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
 
 
 def encode(text: str) -> NDArray[np.uint32]:

@@ -89,9 +89,9 @@ class Recent(Generic[K, V]):
         with self._lock:
             self._values[key] = value
 
-    def delete(self, key: K) -> None:
+    def pop(self, key: K) -> V | None:
         with self._lock:
-            self._values.pop(key, None)
+            return self._values.pop(key, None)
 
 
 class Cached:
@@ -171,7 +171,7 @@ class RecordStore(Generic[V]):
 
     def delete(self, keys: Sequence[bytes]) -> None:
         for key in keys:
-            self._recent.delete(key)
+            self._recent.pop(key)
         self._store.delete([self._name(key) for key in keys])
 
     def _name(self, key: bytes) -> str:
