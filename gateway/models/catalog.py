@@ -8,17 +8,20 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
+from cachetools import LRUCache
+
 from gateway.config.routes import DEMO, Target
 from gateway.errors import UpstreamError, UpstreamTimeout
-from gateway.models.hosts import local_url, looks_like_ollama
+from gateway.models.hosts import local_url
 from gateway.models.known import Served, known_model
 from gateway.models.model import WINDOW_MARGIN, Model, Usage
-from gateway.models.overflow import Overflow, read_overflow
+from gateway.models.overflow import read_overflow
 
 logger = logging.getLogger("winnow")
 
-# Clients choose the names that a glob matches.
+# Clients choose the names that a glob matches, and their own keys.
 _MOST_MODELS = 1024
+_MOST_LESSONS = 8192
 # A self-hosted server may be restarted with another window, and a provider may raise a limit.
 _ASK_EVERY = 60.0
 _LIMIT_LASTS = 3600.0
@@ -26,8 +29,9 @@ _LIMIT_LASTS = 3600.0
 _RECENT_RATIOS = 8
 # In a shorter prompt the provider's fixed framing outweighs its tokenizer.
 _SHORTEST_SAMPLE = 500
-# A count below this range was cut or leaves the tools out; one above it includes a search's results or the like.
-_PLAUSIBLE = (0.9, 6.0)
+# A count below the first was cut or leaves the tools out. No tokenizer reaches the second.
+_LEAST_RATIO = 0.9
+_MOST_RATIO = 6.0
 # A count this close to a truncating server's window is the window's size, not the prompt's.
 _FULL = 0.97
 
@@ -37,114 +41,162 @@ _BLIND_STEP = 0.6
 
 
 @dataclass(slots=True)
-class _Entry:
-    served: Served | None = None
-    base: Model = field(default_factory=Model)
+class _Description:
+    """What holds for every client: from the route, the price map and a self-hosted server's own answers."""
+
     model: Model = field(default_factory=Model)
-    """`base` with all that has been learned."""
+    served: Served | None = None
     expires: float = 0.0
-    asking: asyncio.Task[None] | None = None
+    refreshing: asyncio.Task[None] | None = None
     warned: bool = False
-    ratios: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT_RATIOS))
+
+
+@dataclass(slots=True)
+class _Limits:
+    """Learned from overflows, in the model's own tokens."""
+
+    under: int | None
+    """The window that the model was described with. If that changes, the server has been set up anew."""
+    expires: float = 0.0
+    window: int | None = None
+    max_input: int | None = None
+    suspected_input: int | None = None
+
+
+@dataclass(slots=True)
+class _Lessons:
+    """What one client's calls to one model have shown. Limits differ between accounts, and texts between users."""
+
+    ratios: deque[float]
+    """Of the upstream's count to Winnow's, for the latest calls."""
     accepted: int = 0
     """The longest prompt that the upstream has taken."""
-    limits: Overflow = field(default_factory=Overflow)
-    limits_until: float = 0.0
+    limits: _Limits | None = None
 
-    def update(self) -> None:
-        """The upper quartile follows a dense tokenizer at once, and lets one odd request pass."""
-        base, scale = self.base, sorted(self.ratios)[len(self.ratios) * 3 // 4]
-        window, max_input = _least(base.window, self.limits.window), _least(base.max_input, self.limits.max_input)
-        self.model = replace(base, window=window, max_input=max_input, scale=max(scale, 1.0))
+    def limits_for(self, model: Model) -> _Limits:
+        if not self.limits or self.limits.under != model.window or time.monotonic() >= self.limits.expires:
+            self.limits = _Limits(model.window, time.monotonic() + _LIMIT_LASTS)
+        return self.limits
 
-    def limit(self, window: int | None, max_input: int | None) -> None:
-        self.limits = Overflow(window or self.limits.window, max_input or self.limits.max_input)
-        self.limits_until = time.monotonic() + _LIMIT_LASTS
-        self.expires = min(self.expires, self.limits_until)
-        self.update()
-
-
-def _least(*limits: int | None) -> int | None:
-    return min(filter(None, limits), default=None)
+    def applied_to(self, model: Model) -> Model:
+        # The upper quartile follows a dense tokenizer at once, and lets one odd request pass.
+        ratio = sorted(self.ratios)[len(self.ratios) * 3 // 4]
+        limits = self.limits_for(model)
+        return replace(
+            model,
+            scale=max(ratio, 1.0),
+            window=_least(model.window, limits.window),
+            max_input=_least(model.max_input, limits.max_input),
+            suspected_input=limits.suspected_input,
+            reserves_output=model.reserves_output or limits.window is not None,
+        )
 
 
 class Catalog:
     def __init__(self, probe: Callable[[Target, str], Awaitable[Served | None]]) -> None:
         """`probe` asks the self-hosted server at a URL about a model."""
         self._probe = probe
-        self._entries: dict[str, _Entry] = {}
+        self._descriptions: LRUCache[str, _Description] = LRUCache(_MOST_MODELS)
+        self._lessons: LRUCache[tuple[str, str], _Lessons] = LRUCache(_MOST_LESSONS)
 
-    async def describe(self, target: Target) -> Model:
-        if (entry := self._entries.get(target.name)) is None:
-            if len(self._entries) >= _MOST_MODELS:
-                del self._entries[next(iter(self._entries))]
-            entry = self._entries[target.name] = _Entry()
-        if time.monotonic() >= entry.expires:
-            if entry.asking is None or entry.asking.done():
-                entry.asking = asyncio.create_task(self._refresh(target, entry))
+    async def describe(self, target: Target, client: str = "") -> Model:
+        """The model, with what that client's own calls have taught."""
+        description = self._descriptions.get(target.name)
+        if description is None:
+            description = self._descriptions[target.name] = _Description()
+        if time.monotonic() >= description.expires:
+            if description.refreshing is None or description.refreshing.done():
+                description.refreshing = asyncio.create_task(self._refresh(target, description))
             # Any other server says so if its window has shrunk, so its last answer serves meanwhile.
-            if not entry.expires or entry.base.truncates:
-                await asyncio.shield(entry.asking)
-        return entry.model
+            if not description.expires or description.model.truncates:
+                await asyncio.shield(description.refreshing)
+        lessons = self._lessons.get((target.name, client))
+        return lessons.applied_to(description.model) if lessons else description.model
 
-    async def _refresh(self, target: Target, entry: _Entry) -> None:
+    async def _refresh(self, target: Target, description: _Description) -> None:
         expires = math.inf
-        if (url := local_url(target)) and (not target.context_window or looks_like_ollama(target)):
+        if url := local_url(target):
             try:
-                entry.served = await self._probe(target, url) or entry.served
-                expires = time.monotonic() + (_ASK_EVERY if entry.served else _LIMIT_LASTS)
-            except UpstreamError as error:
-                expires = time.monotonic() + _ASK_EVERY if isinstance(error, UpstreamTimeout) else 0.0
-        base = await asyncio.to_thread(known_model, target, entry.served)
-        if base != entry.base or time.monotonic() >= entry.limits_until:
-            entry.limits, entry.limits_until = Overflow(), math.inf
-        if not entry.ratios:
-            entry.ratios.append(base.scale)
-        entry.base, entry.expires = base, min(expires, entry.limits_until)
-        entry.update()
-        if expires and not (base.window or base.max_input or entry.warned or target.provider == DEMO):
-            entry.warned = True
+                description.served = await self._probe(target, url) or description.served
+                expires = time.monotonic() + (_ASK_EVERY if description.served else _LIMIT_LASTS)
+            except UpstreamTimeout:
+                expires = time.monotonic() + _ASK_EVERY
+            except UpstreamError:
+                expires = 0.0  # It is down, so the next request asks again.
+        model = await asyncio.to_thread(known_model, target, description.served)
+        description.model = model
+        description.expires = expires
+        if expires and not (model.window or model.max_input or description.warned or target.provider == DEMO):
+            description.warned = True
             logger.warning(
                 "No context window is known for %r, so Winnow cannot keep prompts within it until the upstream "
                 "reports an overflow. Set `context_window` on its route.",
                 target.name[:200],
             )
 
-    def observe(self, target: Target, counted: int, usage: Usage) -> None:
-        """The upstream reported `usage` for a prompt that Winnow counted as `counted` tokens."""
-        if counted < _SHORTEST_SAMPLE or not (entry := self._entries.get(target.name)) or not entry.ratios:
+    def observe(self, target: Target, counted: int, usage: Usage, client: str = "", text_only: bool = True) -> None:
+        """The upstream reported `usage` for a prompt that Winnow counted as `counted` tokens.
+
+        That says how dense its tokenizer is only if the call was `text_only`: with no image or file, whose size is a
+        guess, and no tool that the provider runs, whose results it adds to the count.
+        """
+        description = self._descriptions.get(target.name)
+        if not (description and text_only and counted >= _SHORTEST_SAMPLE):
             return
-        window = entry.model.window or math.inf
-        if entry.model.truncates and max(usage.prompt, counted * entry.model.scale) >= window * _FULL:
-            return
-        if _PLAUSIBLE[0] <= usage.prompt / counted <= _PLAUSIBLE[1]:
-            entry.accepted = max(entry.accepted, usage.prompt)
-            entry.ratios.append(usage.prompt / counted)
-            entry.update()
+        lessons = self._lessons_of(target, client, description)
+        model = description.model
+        if model.truncates and model.window:
+            size = max(usage.prompt, counted * lessons.applied_to(model).scale)
+            if size >= model.window * _FULL:
+                return
+        ratio = usage.prompt / counted
+        if _LEAST_RATIO <= ratio <= _MOST_RATIO:
+            lessons.accepted = max(lessons.accepted, usage.prompt)
+            lessons.ratios.append(ratio)
 
     def overflowed(
-        self, target: Target, counted: int, output: int | None, status: int, reply: bytes, text_only: bool = True
+        self,
+        target: Target,
+        counted: int,
+        output: int | None,
+        status: int,
+        reply: bytes,
+        text_only: bool = True,
+        client: str = "",
     ) -> Model | None:
-        """If this error is a context overflow, the terms to try again on. `describe` remembers what holds for all.
-
-        The size of an image or a file is a guess, so unless the prompt was `text_only` its count teaches nothing.
-        """
-        overflow, entry = read_overflow(status, reply), self._entries.get(target.name)
-        if not (overflow and entry and entry.ratios):
+        """If this error is a context overflow, the model to plan again for. A limit that it states is remembered."""
+        overflow = read_overflow(status, reply)
+        description = self._descriptions.get(target.name)
+        if not (overflow and description):
             return None
-        explained, ratio = overflow.window or overflow.max_input, (overflow.prompt or 0) / counted
-        if text_only and entry.model.scale < ratio <= _PLAUSIBLE[1]:
-            entry.ratios.extend([ratio] * (_RECENT_RATIOS // 2))
-            entry.update()
-        if explained:
-            entry.limit(overflow.window, overflow.max_input)
-        model = replace(entry.model, scale=max(entry.model.scale, ratio))
+        lessons = self._lessons_of(target, client, description)
+        ratio = (overflow.prompt or 0) / counted
+        if text_only and lessons.applied_to(description.model).scale < ratio <= _MOST_RATIO:
+            lessons.ratios.extend([ratio] * (_RECENT_RATIOS // 2))
+        limits = lessons.limits_for(description.model)
+        limits.window = overflow.window or limits.window
+        limits.max_input = overflow.max_input or limits.max_input
+        limits.expires = time.monotonic() + _LIMIT_LASTS
+
+        model = lessons.applied_to(description.model)
+        model = replace(model, scale=max(model.scale, ratio))
+        explained = overflow.window or overflow.max_input
         if explained and (model.room(output) or 0) < counted * WINDOW_MARGIN:
             return _within(model, counted * _EXPLAINED_STEP)
         size = counted * model.scale
-        if text_only and not (explained or model.truncates) and size > entry.accepted:
-            entry.limit(None, max(int(size * _BLIND_STEP), entry.accepted, 1))
+        if text_only and not (explained or model.truncates) and size > lessons.accepted:
+            limits.suspected_input = max(int(size * _BLIND_STEP), lessons.accepted, 1)
         return _within(model, counted * _BLIND_STEP)
+
+    def _lessons_of(self, target: Target, client: str, description: _Description) -> _Lessons:
+        key = (target.name, client)
+        if key not in self._lessons:
+            self._lessons[key] = _Lessons(deque([description.model.scale], maxlen=_RECENT_RATIOS))
+        return self._lessons[key]
+
+
+def _least(*limits: int | None) -> int | None:
+    return min(filter(None, limits), default=None)
 
 
 def _within(model: Model, counted: float) -> Model:

@@ -23,12 +23,17 @@ _PROVIDERS = {
     "api.fireworks.ai": "fireworks_ai",
     "api.cerebras.ai": "cerebras",
     "api.deepinfra.com": "deepinfra",
+    "ollama.com": "ollama_cloud",
 }
 
 
 def provider_of(route: Route) -> str | None:
+    return route.provider or _hosted_by(route)
+
+
+def _hosted_by(route: Route) -> str | None:
     host = urlsplit(route.base_url or "").hostname or ""
-    return route.provider or ("azure" if host.endswith(".openai.azure.com") else _PROVIDERS.get(host))
+    return "azure" if host.endswith(".openai.azure.com") else _PROVIDERS.get(host)
 
 
 def root(url: str) -> str:
@@ -57,13 +62,21 @@ def is_translated(route: Route) -> bool:
 
 def local_url(route: Route) -> str | None:
     """The base URL of a server that may know its own models best."""
-    if route.provider not in _SELF_HOSTED or urlsplit(route.base_url or "").hostname in _PROVIDERS:
+    if route.provider not in _SELF_HOSTED or _hosted_by(route):
         return None
     return direct_url(route, "") or route.base_url
 
 
 def looks_like_ollama(target: Target) -> bool:
-    """Without asking. One at another address, under another name, is found by asking."""
+    """Whether a local Ollama runs the model, as far as can be said without asking."""
     url = local_url(target)
+    if url is None or is_cloud_name(target.model):
+        return False
     named = target.provider in _OLLAMA_PROVIDERS or target.name.startswith("ollama/")
-    return url is not None and (named or urlsplit(url).port == urlsplit(_OLLAMA).port)
+    return named or urlsplit(url).port == urlsplit(_OLLAMA).port
+
+
+def is_cloud_name(model: str) -> bool:
+    """Ollama passes a model with such a tag on to its own servers, as it does gpt-oss:120b-cloud."""
+    _, colon, tag = model.lower().rpartition(":")
+    return bool(colon) and (tag == "cloud" or tag.endswith("-cloud"))

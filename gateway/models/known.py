@@ -38,9 +38,11 @@ _BRIEF_RETENTION = re.compile(r"(^|[/:])((chat)?gpt-4o|o\d)")
 class Served:
     """What a self-hosted server says of a model."""
 
-    window: int
+    window: int | None
     truncates: bool = False
     loaded_at: float = 0.0
+    relayed: bool = False
+    """The server passes the call on to a hosted model."""
 
 
 def check_providers(config: Config) -> None:
@@ -87,7 +89,7 @@ def _listing(target: Target) -> prices.Listing:
 
 def _as_served(model: Model, served: Served) -> Model:
     window = model.window or served.window
-    if served.truncates:
+    if served.truncates and served.window and window:
         window = min(window, served.window)  # A route cannot make Ollama's window larger: the prompt would be cut.
     return replace(model, window=window, truncates=served.truncates, loaded_at=served.loaded_at)
 
@@ -125,7 +127,7 @@ def _cache(target: Target, price: Price | None, listed: prices.Listing, served: 
         write = price.cache_write or price.input
         cache = replace(family, read=price.cache_read / price.input, write=write / price.input)
     elif served:
-        cache = LOCAL_CACHE
+        cache = UNPRICED_CACHE if served.relayed else LOCAL_CACHE
     else:
         cache = family if _is_claude(target) or family.at_breakpoints else UNPRICED_CACHE
     if listed.prompt_cache_min_tokens:

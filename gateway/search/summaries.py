@@ -1,4 +1,4 @@
-"""The light summariser: a sentence from the most typical message of each stretch of the conversation."""
+"""Summaries of messages: picked from their own sentences, or written by a model and cached."""
 
 import logging
 import re
@@ -16,6 +16,14 @@ from gateway.search.tokens import count, encode, encoding
 from gateway.state.memory import Cached, Locks
 from gateway.state.store import Store
 
+logger = logging.getLogger("winnow")
+
+SUMMARY_TTL = 86_400
+# More are turned away, not queued: a conversation asks again on its next turn.
+_PREPARED_AT_ONCE = 4
+# A piece's summary is at most this share of what the model reads, so each round of merging shortens the text.
+_PIECE_SHARE = 0.25
+
 _LINE_TOKENS = 32
 _LINE_CHARACTERS = 160
 _READ_CHARACTERS = 1200
@@ -23,6 +31,8 @@ _SENTENCE = re.compile(r"\S.*?(?:[.!?](?=\s)|[。！？]|$)", re.MULTILINE)
 
 
 class ExtractiveSummariser:
+    """The light summariser: a sentence from the most typical message of each stretch of the conversation."""
+
     def __init__(self, analyser: Analyser) -> None:
         self._analyser = analyser
 
@@ -32,10 +42,13 @@ class ExtractiveSummariser:
             return ""
         embedded = vectors(self._analyser.analyse(spoken))
         lines: dict[str, None] = {}
-        for stretch in np.array_split(np.arange(len(spoken)), max(1, min(len(spoken), tokens // _LINE_TOKENS))):
-            typical = spoken[stretch[np.argmax(embedded[stretch] @ embedded[stretch].sum(axis=0))]]
+        stretches = max(1, min(len(spoken), tokens // _LINE_TOKENS))
+        for stretch in np.array_split(np.arange(len(spoken)), stretches):
+            centre = embedded[stretch].sum(axis=0)
+            typical = spoken[stretch[np.argmax(embedded[stretch] @ centre)]]
             line = f"{typical.role}: {_fullest_sentence(typical.content)}"
-            if (size := count(line) + 1) <= tokens and line not in lines:
+            size = count(line) + 1
+            if size <= tokens and line not in lines:
                 lines[line] = None
                 tokens -= size
         return "\n".join(lines)
@@ -50,32 +63,26 @@ def _fullest_sentence(text: str) -> str:
     return best if len(best) <= _LINE_CHARACTERS else f"{best[:_LINE_CHARACTERS].rsplit(' ', 1)[0]}…"
 
 
-logger = logging.getLogger("winnow")
-
-SUMMARY_TTL = 86_400
-# More are turned away, not queued: a conversation asks again on its next turn.
-_PREPARED_AT_ONCE = 4
-# A piece's summary is at most this share of what the model reads, so each round of merging shortens the text.
-_PIECE_SHARE = 0.25
-
-
 class Abstracts:
     """One model's summaries, for all clients."""
 
     def __init__(self, condenser: Condenser, store: Store) -> None:
-        self._condenser, self._writing = condenser, Locks()
-        self._written = Cached(store, "summary1", capacity=2**21, ttl=SUMMARY_TTL)
+        self._condenser = condenser
+        self._writing = Locks()
+        self._written = Cached(store, "summary2", capacity=2**21, ttl=SUMMARY_TTL)
         self._preparing: set[tuple[bytes, tuple[str, ...], int]] = set()
 
     def write(self, scope: bytes, lines: Sequence[str], tokens: int) -> str:
         """Text that the model cannot read at once is summarised in pieces, and then their summaries are."""
         capacity = self._condenser.capacity
         while count("\n".join(lines)) > tokens:
-            first, *rest = _pieces([part for line in lines for part in _parts(line, capacity - 1)], capacity)
-            if not rest:
-                return self._condensed(scope, first, tokens)
+            parts = [part for line in lines for part in _parts(line, capacity - 1)]
+            pieces = list(_pieces(parts, capacity))
+            if len(pieces) == 1:
+                return self._condensed(scope, pieces[0], tokens)
             each = min(tokens, int(capacity * _PIECE_SHARE))
-            lines = [summary for text in (first, *rest) if (summary := self._condensed(scope, text, each))]
+            summaries = [self._condensed(scope, piece, each) for piece in pieces]
+            lines = [summary for summary in summaries if summary]
         return "\n".join(lines)
 
     def prepare(self, scope: bytes, lines: Sequence[str], tokens: int) -> None:
@@ -94,7 +101,8 @@ class Abstracts:
 
     def _condensed(self, scope: bytes, text: str, tokens: int) -> str:
         def compute(_: list[int]) -> list[bytes]:
-            return [_clipped(self._condenser.condense(text, tokens).strip(), tokens).encode(errors="replace")]
+            summary = self._condenser.condense(text, tokens).strip()
+            return [_clipped(summary, tokens).encode(errors="replace")]
 
         if count(text) <= tokens:
             return text
@@ -131,10 +139,16 @@ def _pieces(lines: Sequence[str], capacity: int) -> Iterator[str]:
     """
     start = 0
     while start < len(lines):
-        stop, size, ends = start, 0, []
-        while stop < len(lines) and ((size := size + count(lines[stop]) + 1) <= capacity or stop == start):
+        stop = start
+        size = 0
+        ends = []
+        while stop < len(lines):
+            size += count(lines[stop]) + 1
+            if size > capacity and stop > start:
+                break
             stop += 1
-            ends += [stop] if size > capacity / 2 else []
+            if size > capacity / 2:
+                ends.append(stop)
         if stop < len(lines):
             stop = min(ends, key=lambda end: digest(lines[end - 1].encode()), default=stop)
         yield "\n".join(lines[start:stop])

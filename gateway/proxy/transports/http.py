@@ -1,5 +1,7 @@
 """Any server that speaks the client's own API."""
 
+import socket
+import ssl
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
@@ -36,18 +38,48 @@ _OWN_HEADERS = {"user-agent": "winnow-probe", "content-type": "application/json"
 _LOOPBACK = ("localhost", "127.", "::1")
 
 
+def unreachable(host: str, error: BaseException) -> UpstreamError | None:
+    """Why no connection was made, from the innermost cause that says. None if none does."""
+    cause: BaseException | None = error
+    found = None
+    while cause is not None:
+        found = _explained(host, cause) or found
+        cause = cause.__cause__ or cause.__context__
+    return found
+
+
+def _explained(host: str, error: BaseException) -> UpstreamError | None:
+    opening = f"Cannot connect to the upstream {host}"
+    match error:
+        case aiohttp.ConnectionTimeoutError():
+            return UpstreamTimeout(f"{opening}: the attempt timed out. A firewall or a missing HTTPS_PROXY does that.")
+        case aiohttp.ClientConnectorDNSError() | socket.gaierror():
+            return UpstreamError(f"{opening}: its name does not resolve. Check its route's `base_url`, and your DNS.")
+        case ssl.SSLCertVerificationError(verify_message=reason):
+            return UpstreamError(
+                f"{opening}: its certificate is not trusted ({reason.rstrip('.')}). To trust a private authority or a "
+                "self-signed certificate, add it to a PEM file of authorities and name that file in SSL_CERT_FILE."
+            )
+        case ssl.SSLError():
+            return UpstreamError(f"{opening}: the TLS handshake failed. If it speaks plain HTTP, use http://.")
+        case ConnectionRefusedError():
+            return UpstreamError(f"{opening}: it refused the connection. Is it running, on the port in `base_url`?")
+    return None
+
+
 @contextmanager
 def _translated(host: str) -> Iterator[None]:
     try:
         yield
+    except (aiohttp.ClientProxyConnectionError, aiohttp.ClientHttpProxyError):
+        raise UpstreamError(f"The proxy gave no way to {host}. Check HTTPS_PROXY, HTTP_PROXY and NO_PROXY.") from None
+    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+        other = UpstreamError(f"Cannot connect to the upstream {host}: {error.strerror}. Check its route's `base_url`.")
+        raise unreachable(host, error) or other from None
     except TimeoutError:
         raise UpstreamTimeout(
             f"The upstream {host} did not answer in time. Its route's `timeout` sets how long."
         ) from None
-    except (aiohttp.ClientProxyConnectionError, aiohttp.ClientHttpProxyError):
-        raise UpstreamError(f"The proxy gave no way to {host}. Check HTTPS_PROXY, HTTP_PROXY and NO_PROXY.") from None
-    except aiohttp.ClientConnectorError:
-        raise UpstreamError(f"Cannot connect to the upstream {host}. Check its route's `base_url`.") from None
     except aiohttp.ClientError as error:
         raise UpstreamError(f"The upstream {host} broke off or garbled its reply ({type(error).__name__}).") from None
     except ValueError:
@@ -64,11 +96,25 @@ def _proxy(base_url: str) -> str | None:
     return proxy and (proxy if "://" in proxy else f"http://{proxy}")
 
 
+def _headers(call: Outbound, key: str | None) -> dict[str, str]:
+    """Those of the client's that are sent on. A `key` that the gateway holds replaces the caller's account."""
+    withheld = _NOT_SENT | _CALLERS_ACCOUNT if key else _NOT_SENT
+    headers = {
+        name: value for name, value in call.headers.items() if name not in withheld and not name.startswith("x-winnow-")
+    }
+    if not key:
+        return headers
+    anthropic = call.wire is MESSAGES or (call.method == "GET" and "anthropic-version" in headers)
+    return headers | ({"x-api-key": key} if anthropic else {"authorization": f"Bearer {key}"})
+
+
 class HttpReply:
     def __init__(self, response: aiohttp.ClientResponse, host: str) -> None:
-        self._response, self._host = response, host
+        self._response = response
+        self._host = host
         self.status = response.status
-        self.headers: Headers = [(n.lower(), v) for n, v in response.raw_headers if n.lower() not in _NOT_RELAYED]
+        headers = ((name.lower(), value) for name, value in response.raw_headers)
+        self.headers: Headers = [(name, value) for name, value in headers if name not in _NOT_RELAYED]
         self.streamed = response.headers.get("content-type", "").startswith("text/event-stream")
 
     async def chunks(self) -> AsyncIterator[bytes]:
@@ -92,18 +138,14 @@ class HttpUpstream:
         )
 
     async def send(self, route: Route, base_url: str, call: Outbound) -> Reply:
-        headers = {n: v for n, v in call.headers.items() if n not in _NOT_SENT and not n.startswith("x-winnow-")}
-        if key := held_key(route):
-            anthropic = call.wire is MESSAGES or (call.method == "GET" and "anthropic-version" in headers)
-            signed = {"x-api-key": key} if anthropic else {"authorization": f"Bearer {key}"}
-            headers = {n: v for n, v in headers.items() if n not in _CALLERS_ACCOUNT} | signed
+        key = held_key(route)
         url = URL(f"{base_url}{call.path}", encoded=True)
         with _translated(url.authority):
             response = await self._session.request(
                 call.method,
                 url,
                 data=call.body or None,
-                headers=headers,
+                headers=_headers(call, key),
                 proxy=_proxy(base_url),
                 timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=route.timeout),
                 allow_redirects=False,
@@ -117,8 +159,9 @@ class HttpUpstream:
         self, route: Route, base_url: str, path: str, body: object = None, headers: Mapping[str, str] | None = None
     ) -> dict[str, Any]:
         """Winnow's own question. The answer is empty unless it is a 200 with a JSON object."""
-        method, data = ("GET", b"") if body is None else ("POST", jsonio.dumps(body))
-        reply = await self.send(route, base_url, Outbound(path, {**_OWN_HEADERS, **(headers or {})}, data, method))
+        headers = {**_OWN_HEADERS, **(headers or {})}
+        call = Outbound(path, headers, b"", "GET") if body is None else Outbound(path, headers, jsonio.dumps(body))
+        reply = await self.send(route, base_url, call)
         answer = await reply.read()
         return reply_data(answer) if reply.status == 200 else {}
 

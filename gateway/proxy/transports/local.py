@@ -1,7 +1,9 @@
 """Asking a self-hosted server for its window: vLLM, llama.cpp or Ollama."""
 
 import asyncio
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
@@ -11,12 +13,15 @@ from gateway.apis.base import Request, Wire
 from gateway.apis.fields import counted
 from gateway.config.routes import Target
 from gateway.errors import ContextOverflow
-from gateway.models.hosts import root
+from gateway.models.hosts import is_cloud_name, root
 from gateway.models.known import OLLAMA_WINDOW, Served
 from gateway.proxy.transports.base import Outbound, Reply, WholeReply
 from gateway.proxy.transports.http import HttpUpstream
 
 PROBE_TIMEOUT = 10.0
+
+# The request that has a model loaded arrived a moment earlier, and its prompt is in the new cache. Seconds.
+_ARRIVAL_SLACK = 10.0
 
 _CANARY = "winnow-canary"
 # The canary is padded by the requested output, up to this share of the window, so that room for an answer is left.
@@ -32,11 +37,15 @@ def entries(answer: dict[str, Any], name: str) -> list[dict[str, Any]]:
 class LocalServers:
     def __init__(self, http: HttpUpstream) -> None:
         self._http = http
-        self._ollamas: dict[tuple[str, str], int] = {}
+        self._ollamas: dict[tuple[str, str], Served] = {}
+        """By URL and model, those that a local Ollama has loaded."""
+        self._cannot_render: set[str] = set()
+        """The URLs of Ollamas so old that they run a prompt when asked to render it."""
 
     async def ask(self, target: Target, url: str) -> Served | None:
         """None if the server does not say. Raises UpstreamError if it cannot be reached."""
-        quick, model = target.model_copy(update={"timeout": PROBE_TIMEOUT}), quote(target.model, "", errors="replace")
+        quick = target.model_copy(update={"timeout": PROBE_TIMEOUT})
+        model = quote(target.model, "", errors="replace")
         answers = await asyncio.gather(
             self._http.ask(quick, root(url), "/api/ps"),
             self._http.ask(quick, url, "/models"),
@@ -46,20 +55,31 @@ class LocalServers:
         if isinstance(answers[0], BaseException) and not any(isinstance(answer, dict) for answer in answers):
             raise answers[0]
         running, listed, props = (answer if isinstance(answer, dict) else {} for answer in answers)
-        vllm = [counted(entry, "max_model_len") for entry in entries(listed, "data") if entry.get("id") == target.model]
-        if window := next(filter(None, vllm), None) or counted(props, "default_generation_settings", "n_ctx"):
+        window = _vllm_window(listed, target.model) or counted(props, "default_generation_settings", "n_ctx")
+        if window:
             return Served(window)
-        return Served(await self._load(target, url), truncates=True) if "models" in running else None
+        return await self._ask_ollama(target, url, running) if "models" in running else None
 
-    async def _load(self, target: Target, url: str) -> int:
-        """Even a model that is running is loaded: another client may have given it a window that /v1 will not get."""
+    async def _ask_ollama(self, target: Target, url: str, running: dict[str, Any]) -> Served:
+        before = _running_model(running, target.model)
+        if not before:
+            shown = await self._http.ask(target, root(url), "/api/show", {"model": target.model})
+            if shown.get("remote_host") or is_cloud_name(target.model):
+                return Served(_trained_window(shown), relayed=True)
+        began = time.time()
+        # Even a model that is running is loaded: another client may have given it a window that /v1 will not get.
         if not await self._http.ask(target, root(url), "/api/generate", {"model": target.model, "stream": False}):
-            return OLLAMA_WINDOW
-        names = (target.model.lower(), f"{target.model.lower()}:latest")
-        running = entries(await self._http.ask(target, root(url), "/api/ps"), "models")
-        windows = [counted(entry, "context_length") for entry in running if str(entry.get("name")).lower() in names]
-        window = self._ollamas[url, target.model] = next(filter(None, windows), OLLAMA_WINDOW)
-        return window
+            return Served(OLLAMA_WINDOW, truncates=True)
+        after = _running_model(await self._http.ask(target, root(url), "/api/ps"), target.model)
+        window = counted(after, "context_length")
+        served = Served(window or OLLAMA_WINDOW, truncates=True)
+        if not before or counted(before, "context_length") != window:
+            served = replace(served, loaded_at=began - _ARRIVAL_SLACK)
+        elif earlier := self._ollamas.get((url, target.model)):
+            served = replace(served, loaded_at=earlier.loaded_at)
+        self._ollamas[url, target.model] = served
+        self._cannot_render.discard(url)
+        return served
 
     async def refusal(self, target: Target, url: str, call: Outbound) -> Reply | None:
         """The overflow error that Ollama does not give, if it would cut this prompt.
@@ -67,8 +87,11 @@ class LocalServers:
         No estimate holds for every tokenizer and script, so Ollama is asked to render the prompt without running it.
         It drops the oldest messages first: if a canary ahead of them survives, all of them do.
         """
-        window = self._ollamas.get((url, target.model))
-        if not window or target.shadow or len(call.body) < window / 2 or all(call.api != w.path for w in WIRES):
+        served = self._ollamas.get((url, target.model))
+        window = served.window if served else None
+        if not window or url in self._cannot_render or target.shadow:
+            return None
+        if len(call.body) < window / 2 or all(call.api != wire.path for wire in WIRES):
             return None
         request = call.wire.parse(call.body)
         padding = min(request.output or window, int(window * _PADDING))
@@ -87,8 +110,27 @@ class LocalServers:
         body = {"model": target.model, "messages": [*messages[:head], *canary, *messages[head:]], "tools": tools}
         answer = await self._http.ask(target, url, CHAT.path, {**body, "max_tokens": 1, "_debug_render_only": True})
         if answer and "_debug_info" not in answer:
-            self._ollamas.pop((url, target.model), None)  # An older Ollama, which ran the prompt.
+            self._cannot_render.add(url)
         return "_debug_info" not in answer or _CANARY in str(answer["_debug_info"])
+
+
+def _vllm_window(listed: dict[str, Any], model: str) -> int | None:
+    own = next((entry for entry in entries(listed, "data") if entry.get("id") == model), {})
+    return counted(own, "max_model_len")
+
+
+def _running_model(running: dict[str, Any], model: str) -> dict[str, Any]:
+    """Its entry in the answer of /api/ps, which is empty if it is not loaded."""
+    names = (model.lower(), f"{model.lower()}:latest")
+    return next((entry for entry in entries(running, "models") if str(entry.get("name")).lower() in names), {})
+
+
+def _trained_window(shown: dict[str, Any]) -> int | None:
+    """From the answer of /api/show. Only a cloud model is sure to run with all of it."""
+    match shown:
+        case {"model_info": {"general.architecture": str(architecture)}}:
+            return counted(shown, "model_info", f"{architecture}.context_length")
+    return None
 
 
 def _as_chat(wire: Wire, request: Request) -> tuple[Sequence[Any], object]:
