@@ -21,6 +21,30 @@ _KINDS = {
 }
 
 
+def wrap(
+    command: Annotated[list[str], typer.Argument(metavar="CLIENT [ARGS]...", help="The program, and its arguments.")],
+    config: Annotated[
+        Path | None, typer.Option("--config", help="The configuration. Default: $WINNOW_CONFIG, or the shipped one.")
+    ] = None,
+    shadow: Annotated[
+        bool, typer.Option("--shadow", help="Forward every request whole, and show what pruning would have saved.")
+    ] = False,
+) -> None:
+    """Run a coding agent through Winnow, and show what was saved.
+
+    CLIENT is claude, codex, opencode or aider. It keeps its own login or key and its own upstream, and none of its
+    files is changed. Any other command, as in `winnow wrap -- python app.py`, is given OPENAI_BASE_URL and
+    ANTHROPIC_BASE_URL. The exit status is the client's.
+    """
+    from gateway.cli import wrapping
+
+    # No agent has such an option, and to pass it on would prune a session that was meant to go whole.
+    if command[1:2] == ["--shadow"]:
+        del command[1]
+        shadow = True
+    wrapping.wrap(command, config, shadow)
+
+
 def serve(
     config: ConfigPath = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.commands import cache, check, prune, replay, serve
+from gateway.cli.commands import cache, check, prune, replay, serve, wrap
 from gateway.cli.demo import demo
 from gateway.cli.explain import explain
 from gateway.cli.report import report
@@ -25,21 +25,26 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def winnow(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
     """An OpenAI-compatible proxy that sends a model only the part of a long conversation it needs."""
+    # Before numpy loads. Its matrices here are small, and idle BLAS threads spin on the cores that the work needs.
+    # What `wrap` runs is the user's, and keeps its threads.
+    if context.invoked_subcommand != "wrap":
+        for variable in ("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
+            os.environ.setdefault(variable, "1")
 
 
+# From the client's name on, every argument is the client's.
+app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(wrap)
 for command in (serve, prune, demo, check, report, explain, replay, cache):
     app.command()(command)
 
 
 def main() -> None:
-    # Before numpy loads. Its matrices here are small, and idle BLAS threads spin on the cores that the work needs.
-    for variable in ("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
-        os.environ.setdefault(variable, "1")
     try:
         app(prog_name="winnow")
     except WinnowError as error:

@@ -73,6 +73,7 @@ class _File(_Routes):
 @dataclass(frozen=True)
 class Config:
     path: Path
+    defaults: Route
     routes: dict[str, Route]
     policies: dict[str, Policy]
     """By name: the built-in ones, and those that the file refers to."""
@@ -140,5 +141,7 @@ def load_config(path: Path | None = None) -> Config:
             raise ConfigError(f"{path}: models.{name}: say where it goes, with `base_url` or `provider`")
         key = f"models.{name}.policy" if "policy" in own.model_fields_set else "defaults.policy"
         routes[name] = route.model_copy(update={"policy": admit(route.policy, key)})
+    defaults = file.defaults.model_copy(update={"policy": admit(file.defaults.policy, "defaults.policy")})
     in_use = frozenset([*(r.policy for r in routes.values()), *(admit(name, "policies") for name in file.policies)])
-    return Config(path, routes, policies, in_use, file.store, file.audit, lru_cache(1024)(partial(resolve, routes)))
+    resolver = lru_cache(1024)(partial(resolve, routes))
+    return Config(path, defaults, routes, policies, in_use, file.store, file.audit, resolver)

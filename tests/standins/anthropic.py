@@ -240,7 +240,9 @@ class Claude:
             content.append(block)
         self.usages.append({**self.usage(body), "output_tokens": 5})
         stop = "tool_use" if content[-1]["type"] == "tool_use" else "end_turn"
-        head = {"id": "msg_1", "type": "message", "role": "assistant", "model": body.get("model", "claude")}
+        # Claude Code joins the replies that share an id.
+        name = f"msg_{len(self.usages)}"
+        head = {"id": name, "type": "message", "role": "assistant", "model": body.get("model", "claude")}
         return {**head, "content": content, "stop_reason": stop, "stop_sequence": None, "usage": self.usages[-1]}
 
     def _verify(self, body, betas):
