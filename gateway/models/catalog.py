@@ -40,6 +40,20 @@ _EXPLAINED_STEP = 0.9
 _BLIND_STEP = 0.6
 
 
+@dataclass(frozen=True, slots=True)
+class Sent:
+    """A call that was made, as far as the upstream's answer can teach anything about the model."""
+
+    target: Target
+    key: bytes
+    """Stands for the caller's keys."""
+    tokens: int
+    """The prompt, as Winnow counts it."""
+    output: int | None
+    text_only: bool
+    """It has no image or file, whose size is a guess, and no tool that the provider runs, which adds to the count."""
+
+
 @dataclass(slots=True)
 class _Description:
     """What holds for every client: from the route, the price map and a self-hosted server's own answers."""
@@ -65,7 +79,7 @@ class _Limits:
 
 @dataclass(slots=True)
 class _Lessons:
-    """What one client's calls to one model have shown. Limits differ between accounts, and texts between users."""
+    """What one key's calls to one model have shown. Limits differ between accounts, and texts between users."""
 
     ratios: deque[float]
     """Of the upstream's count to Winnow's, for the latest calls."""
@@ -97,10 +111,10 @@ class Catalog:
         """`probe` asks the self-hosted server at a URL about a model."""
         self._probe = probe
         self._descriptions: LRUCache[str, _Description] = LRUCache(_MOST_MODELS)
-        self._lessons: LRUCache[tuple[str, str], _Lessons] = LRUCache(_MOST_LESSONS)
+        self._lessons: LRUCache[tuple[str, bytes], _Lessons] = LRUCache(_MOST_LESSONS)
 
-    async def describe(self, target: Target, client: str = "") -> Model:
-        """The model, with what that client's own calls have taught."""
+    async def describe(self, target: Target, key: bytes) -> Model:
+        """The model, with what calls under that `key` have taught."""
         description = self._descriptions.get(target.name)
         if description is None:
             description = self._descriptions[target.name] = _Description()
@@ -110,7 +124,7 @@ class Catalog:
             # Any other server says so if its window has shrunk, so its last answer serves meanwhile.
             if not description.expires or description.model.truncates:
                 await asyncio.shield(description.refreshing)
-        lessons = self._lessons.get((target.name, client))
+        lessons = self._lessons.get((target.name, key))
         return lessons.applied_to(description.model) if lessons else description.model
 
     async def _refresh(self, target: Target, description: _Description) -> None:
@@ -134,16 +148,13 @@ class Catalog:
                 target.name[:200],
             )
 
-    def observe(self, target: Target, counted: int, usage: Usage, client: str = "", text_only: bool = True) -> None:
-        """The upstream reported `usage` for a prompt that Winnow counted as `counted` tokens.
-
-        That says how dense its tokenizer is only if the call was `text_only`: with no image or file, whose size is a
-        guess, and no tool that the provider runs, whose results it adds to the count.
-        """
-        description = self._descriptions.get(target.name)
-        if not (description and text_only and counted >= _SHORTEST_SAMPLE):
+    def observe(self, sent: Sent, usage: Usage) -> None:
+        """Learns from the upstream's count how dense its tokenizer is."""
+        description = self._descriptions.get(sent.target.name)
+        counted = sent.tokens
+        if not (description and sent.text_only and counted >= _SHORTEST_SAMPLE):
             return
-        lessons = self._lessons_of(target, client, description)
+        lessons = self._lessons_of(sent, description)
         model = description.model
         if model.truncates and model.window:
             size = max(usage.prompt, counted * lessons.applied_to(model).scale)
@@ -154,24 +165,16 @@ class Catalog:
             lessons.accepted = max(lessons.accepted, usage.prompt)
             lessons.ratios.append(ratio)
 
-    def overflowed(
-        self,
-        target: Target,
-        counted: int,
-        output: int | None,
-        status: int,
-        reply: bytes,
-        text_only: bool = True,
-        client: str = "",
-    ) -> Model | None:
+    def overflowed(self, sent: Sent, status: int, reply: bytes) -> Model | None:
         """If this error is a context overflow, the model to plan again for. A limit that it states is remembered."""
         overflow = read_overflow(status, reply)
-        description = self._descriptions.get(target.name)
+        description = self._descriptions.get(sent.target.name)
         if not (overflow and description):
             return None
-        lessons = self._lessons_of(target, client, description)
+        lessons = self._lessons_of(sent, description)
+        counted = sent.tokens
         ratio = (overflow.prompt or 0) / counted
-        if text_only and lessons.applied_to(description.model).scale < ratio <= _MOST_RATIO:
+        if sent.text_only and lessons.applied_to(description.model).scale < ratio <= _MOST_RATIO:
             lessons.ratios.extend([ratio] * (_RECENT_RATIOS // 2))
         limits = lessons.limits_for(description.model)
         limits.window = overflow.window or limits.window
@@ -181,15 +184,15 @@ class Catalog:
         model = lessons.applied_to(description.model)
         model = replace(model, scale=max(model.scale, ratio))
         explained = overflow.window or overflow.max_input
-        if explained and (model.room(output) or 0) < counted * WINDOW_MARGIN:
+        if explained and (model.room(sent.output) or 0) < counted * WINDOW_MARGIN:
             return _within(model, counted * _EXPLAINED_STEP)
         size = counted * model.scale
-        if text_only and not (explained or model.truncates) and size > lessons.accepted:
+        if sent.text_only and not (explained or model.truncates) and size > lessons.accepted:
             limits.suspected_input = max(int(size * _BLIND_STEP), lessons.accepted, 1)
         return _within(model, counted * _BLIND_STEP)
 
-    def _lessons_of(self, target: Target, client: str, description: _Description) -> _Lessons:
-        key = (target.name, client)
+    def _lessons_of(self, sent: Sent, description: _Description) -> _Lessons:
+        key = (sent.target.name, sent.key)
         if key not in self._lessons:
             self._lessons[key] = _Lessons(deque([description.model.scale], maxlen=_RECENT_RATIOS))
         return self._lessons[key]

@@ -8,10 +8,10 @@ from gateway.config.keys import ADMIN_VARIABLE, CLIENTS_VARIABLE
 from gateway.config.settings import Config
 from gateway.conversation import digest
 from gateway.errors import ConfigError, Forbidden, Unauthorised
-from gateway.proxy.transports import keys
+from gateway.proxy.transports.base import KEY_HEADERS as UPSTREAM_KEY_HEADERS
 
 # The first leaves the others free for the caller's own upstream key.
-KEY_HEADERS = ("x-winnow-key", *keys.KEY_HEADERS)
+KEY_HEADERS = ("x-winnow-key", *UPSTREAM_KEY_HEADERS)
 ANONYMOUS = "anonymous"
 
 # A page can point a name of its own at 127.0.0.1, and then read the answers. It cannot do that with these.

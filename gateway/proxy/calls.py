@@ -235,8 +235,7 @@ class Metering:
         pruned = attempt.planned.pruned
         usage = attempt.response.progress.usage
         if usage and not pruned.request.history_upstream:
-            sent = pruned.conversation.total if target.shadow else pruned.plan.tokens
-            self._catalog.observe(target, sent, usage)
+            self._catalog.observe(self._planner.sent(pruned), usage)
         attempt.bill = self._planner.settle(pruned, None if target.shadow else usage)
         # The conversation's next request may go to another worker.
         if pruned.lineage:

@@ -173,7 +173,7 @@ class Handler:
         scope = digest(self._subject.client.encode(), target.name.encode(errors="replace"))
         # An upstream may load a model to say how large its window is. That time is no overhead of Winnow's.
         asked = time.perf_counter()
-        model = await self._services.catalog.describe(target)
+        model = await self._services.catalog.describe(target, self._incoming.secret)
         self._waited = time.perf_counter() - asked
         return Options(policy, model, _budget(headers.get("x-winnow-budget"), target), scope, self._incoming.time)
 

@@ -12,8 +12,8 @@ from gateway.errors import WinnowError
 from gateway.models import prices
 from gateway.models.hosts import direct_url, local_url, provider_of
 from gateway.proxy.incoming import Incoming
+from gateway.proxy.transports.base import callers_key
 from gateway.proxy.transports.http import HttpUpstream
-from gateway.proxy.transports.keys import callers_key
 from gateway.proxy.transports.local import entries
 
 PATH = "/models"

@@ -10,7 +10,9 @@ from typing import TypeVar
 
 from gateway.apis.base import Request, Wire
 from gateway.config.routes import Target
+from gateway.conversation import Plan
 from gateway.errors import ContextOverflow, described
+from gateway.models.catalog import Sent
 from gateway.models.model import Bill, Usage
 from gateway.proxy.incoming import Incoming
 from gateway.proxy.transports.base import Outbound
@@ -86,6 +88,13 @@ class Planner:
     async def plan_with(self, request: Request, options: Options, work: Callable[[], Pruned]) -> Planned:
         """A further call. `work` plans it, off the event loop and within the policy's deadline."""
         return await self._plan(request, options, work, quick=False)
+
+    def sent(self, pruned: Pruned) -> Sent:
+        request = pruned.request
+        plan = Plan.whole(pruned.conversation, "") if self.target.shadow else pruned.plan
+        messages = pruned.conversation.messages
+        text_only = not (request.server_tools or any(messages[index].attachments for index in plan.kept))
+        return Sent(self.target, self.incoming.secret, plan.tokens, request.output, text_only)
 
     def settle(self, pruned: Pruned, usage: Usage | None) -> Bill:
         try:

@@ -53,9 +53,7 @@ class Retrying:
                 return await planner.plan(mended, pruned.options)
         if not _may_shorten(pruned):
             return None
-        text_only = not any(pruned.conversation.messages[index].attachments for index in pruned.plan.kept)
-        sent = pruned.plan.tokens
-        model = self.catalog.overflowed(planner.target, sent, request.output, refusal.status, refusal.body, text_only)
+        model = self.catalog.overflowed(planner.sent(pruned), refusal.status, refusal.body)
         if model is None:
             return None
         return await planner.plan(request, replace(pruned.options, model=model))

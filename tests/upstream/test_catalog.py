@@ -100,10 +100,10 @@ def test_a_server_that_starts_after_the_gateway_is_asked_once_it_is_up(configure
         config = configure({"llama": {"base_url": f"http://127.0.0.1:{port}/llama/v1"}})
         upstreams, runner = Upstreams(config), web.AppRunner(self_hosted())
         catalog, target = Catalog(upstreams.local.ask), config.target("llama")
-        before = await catalog.describe(target)
+        before = await catalog.describe(target, b"")
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", port).start()
-        after = await catalog.describe(target)
+        after = await catalog.describe(target, b"")
         await upstreams.close()
         await runner.cleanup()
         return before.window, after.window

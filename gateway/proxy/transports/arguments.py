@@ -13,8 +13,7 @@ from gateway.apis.fields import decoded, expect
 from gateway.config.routes import Target
 from gateway.errors import InvalidRequest, WinnowError
 from gateway.models.hosts import anthropic_root
-from gateway.proxy.transports.base import Outbound
-from gateway.proxy.transports.keys import callers_key, held_key
+from gateway.proxy.transports.base import Outbound, callers_key, held_key
 
 _COMMON = "stream temperature top_p tools tool_choice service_tier"
 _OPENAI = (

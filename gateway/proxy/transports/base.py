@@ -1,5 +1,6 @@
-"""A call to an upstream, and its reply."""
+"""A call to an upstream, the key that it is made with, and its reply."""
 
+import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -7,12 +8,18 @@ from typing import Protocol
 from gateway import jsonio
 from gateway.apis import wire_at
 from gateway.apis.base import Wire
+from gateway.config.routes import Route
+from gateway.errors import ConfigError
 
 Headers = Sequence[tuple[bytes, bytes]]
 
 JSON = (b"content-type", b"application/json")
 EVENTS = (b"content-type", b"text/event-stream")
 DONE = b"data: [DONE]\n\n"
+
+KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
+# Local servers take placeholders such as "x" or "ollama", and to hide those would garble their errors.
+_SHORTEST_SECRET = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,3 +83,23 @@ def event(data: Mapping[str, object]) -> bytes:
     """A server-sent event. The Responses and Messages APIs name theirs after its `type`."""
     name = b"event: %b\n" % str(data["type"]).encode() if "type" in data else b""
     return b"%bdata: %b\n\n" % (name, jsonio.dumps(data))
+
+
+def held_key(route: Route) -> str | None:
+    if not route.api_key_env:
+        return None
+    key = os.environ.get(route.api_key_env, "").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise ConfigError(f"This model's route needs the variable {route.api_key_env} to hold a key, on one line.")
+    return key
+
+
+def callers_key(headers: Mapping[str, str]) -> str | None:
+    value = next((headers[name] for name in KEY_HEADERS if headers.get(name)), "")
+    scheme, _, rest = value.partition(" ")
+    key = rest if scheme.lower() == "bearer" else value
+    return key.strip() or None
+
+
+def without_key(text: bytes, key: str | None) -> bytes:
+    return text.replace(key.encode(), b"[key]") if key and len(key) >= _SHORTEST_SECRET else text

@@ -16,8 +16,7 @@ from gateway.apis import MESSAGES
 from gateway.apis.fields import reply_data
 from gateway.config.routes import Route
 from gateway.errors import InvalidRequest, UpstreamError, UpstreamTimeout
-from gateway.proxy.transports.base import Headers, Outbound, Reply, WholeReply
-from gateway.proxy.transports.keys import KEY_HEADERS, held_key, without_key
+from gateway.proxy.transports.base import KEY_HEADERS, Headers, Outbound, Reply, WholeReply, held_key, without_key
 
 CONNECT_TIMEOUT = 10.0
 
@@ -38,14 +37,19 @@ _OWN_HEADERS = {"user-agent": "winnow-probe", "content-type": "application/json"
 _LOOPBACK = ("localhost", "127.", "::1")
 
 
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error and those that led to it, outermost first."""
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
 def unreachable(host: str, error: BaseException) -> UpstreamError | None:
     """Why no connection was made, from the innermost cause that says. None if none does."""
-    cause: BaseException | None = error
-    found = None
-    while cause is not None:
-        found = _explained(host, cause) or found
-        cause = cause.__cause__ or cause.__context__
-    return found
+    reasons = [_explained(host, cause) for cause in causes(error)]
+    return next(filter(None, reversed(reasons)), None)
 
 
 def _explained(host: str, error: BaseException) -> UpstreamError | None:

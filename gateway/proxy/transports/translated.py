@@ -5,12 +5,12 @@ import logging
 import os
 import re
 import threading
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 import aiohttp
 
@@ -20,8 +20,8 @@ from gateway.apis.fields import event_data, reply_data
 from gateway.config.routes import Target
 from gateway.errors import ConfigError, ContextOverflow, InvalidRequest, UpstreamError, UpstreamTimeout, WinnowError
 from gateway.proxy.transports.arguments import arguments, settings
-from gateway.proxy.transports.base import DONE, EVENTS, JSON, Headers, Outbound, Reply, WholeReply, event
-from gateway.proxy.transports.keys import without_key
+from gateway.proxy.transports.base import DONE, EVENTS, JSON, Headers, Outbound, Reply, WholeReply, event, without_key
+from gateway.proxy.transports.http import causes, unreachable
 
 _RELAYED = re.compile(r"retry-after(-ms)?|x-should-retry|(x-)?request-id|x-amzn-requestid|(x|anthropic)-ratelimit-.*")
 _PREFIXES = re.compile(r"^((litellm\.)?\w+(Error|Exception|Timeout)\w*( \w+Error)?(:| -) )+")
@@ -58,26 +58,21 @@ def headers_of(raised: Exception) -> Headers:
 
 def failure(raised: Exception, target: Target, key: str | None) -> WinnowError:
     """An UpstreamError if the provider gave no answer, else its refusal with its status."""
-    causes, status = list(_causes(raised)), getattr(raised, "status_code", None)
-    kinds = {type(cause).__name__ for cause in causes}
-    if "Timeout" in kinds or any(isinstance(cause, TimeoutError) for cause in causes):
+    if reason := unreachable(urlsplit(target.base_url or "").netloc or str(target.provider), raised):
+        return reason
+    chain = list(causes(raised))
+    status = getattr(raised, "status_code", None)
+    kinds = {type(cause).__name__ for cause in chain}
+    if "Timeout" in kinds or any(isinstance(cause, TimeoutError) for cause in chain):
         return UpstreamTimeout(f"{target.provider} did not answer in time. Its route's `timeout` sets how long.")
-    if any(isinstance(cause, aiohttp.ClientError) for cause in causes) or not isinstance(status, int) or status < 400:
-        return UpstreamError(f"The call to {target.provider} failed or broke off ({type(causes[-1]).__name__}).")
+    if any(isinstance(cause, aiohttp.ClientError) for cause in chain) or not isinstance(status, int) or status < 400:
+        return UpstreamError(f"The call to {target.provider} failed or broke off ({type(chain[-1]).__name__}).")
     message = without_key(_words(str(getattr(raised, "message", raised))).encode(errors="replace"), key).decode()
     if "ContextWindowExceededError" in kinds:
         return ContextOverflow(message)
     error = WinnowError(message)
     error.status, error.code = status, _CODES.get(status, InvalidRequest.code if status < 500 else UpstreamError.code)
     return error
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def _words(message: str) -> str:
