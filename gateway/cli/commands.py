@@ -1,15 +1,28 @@
 """The commands that need no module of their own. Each imports what it needs when it runs."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
+
+if TYPE_CHECKING:
+    from gateway.replay.files import Corpus
 
 ConfigPath = Annotated[
     Path | None,
     typer.Option("--config", help="The configuration. Default: $WINNOW_CONFIG, ./config.yaml, or the shipped one."),
 ]
+Conversations = Annotated[
+    list[Path] | None,
+    typer.Argument(
+        help="Files or folders of conversations; - for standard input. Default: Claude Code's and Codex's sessions."
+    ),
+]
+Budget = Annotated[str | None, typer.Option(help="The most prompt tokens to forward, such as 8k.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 DEFAULT_MODEL = "gpt-5"
 _KINDS = {
@@ -101,7 +114,7 @@ def prune(
     file: Annotated[Path, typer.Argument(help="A request or a list of messages, as JSON; - for standard input.")],
     model: Annotated[str | None, typer.Option(help="Whose route and window apply. Default: the request's.")] = None,
     policy: Annotated[str | None, typer.Option(help="A policy's name or file. Default: the route's.")] = None,
-    budget: Annotated[str | None, typer.Option(help="The most prompt tokens to forward, such as 8k.")] = None,
+    budget: Budget = None,
     config: ConfigPath = None,
 ) -> None:
     """Print a request as Winnow would forward it, and a summary on standard error."""
@@ -111,75 +124,88 @@ def prune(
     from gateway.audit.wording import saving
     from gateway.config.settings import load_config
     from gateway.errors import InvalidRequest
-    from gateway.replay.terms import Terms, forgetful_pruner, named_policy
-    from gateway.replay.transcripts import NO_MODEL, read_entries
+    from gateway.replay.destinations import Destination, forgetful_pruner, named_policy
+    from gateway.replay.files import read_snapshots
+    from gateway.replay.transcripts import NO_MODEL
 
-    settings, entries = load_config(config), read_entries(file)
-    each_terms = [Terms.of(settings, model or entry.model or NO_MODEL, budget) for entry in entries]
-    policies = {name: named_policy(settings, name) for name in {policy or each.target.policy for each in each_terms}}
+    settings = load_config(config)
+    snapshots = read_snapshots(file)
+    destinations = [Destination.of(settings, model or each.whole.model or NO_MODEL, budget) for each in snapshots]
+    names = [policy or destination.target.policy for destination in destinations]
+    policies = {name: named_policy(settings, name) for name in set(names)}
     with forgetful_pruner(settings, policies.values()) as pruner:
-        for entry, terms in zip(entries, each_terms, strict=True):
-            chosen = policies[policy or terms.target.policy]
+        for snapshot, destination, name in zip(snapshots, destinations, names, strict=True):
+            saved = snapshot.whole
+            request = snapshot.parse()
             try:
-                pruned = pruner.plan(entry.request, terms.options(chosen, time=0))
+                pruned = pruner.plan(request, destination.options(policies[name], time=0, answers_asks=False))
             except InvalidRequest as error:
-                raise InvalidRequest(f"{entry.place}: {error}") from None
+                raise InvalidRequest(f"{saved.place}: {error}") from None
             pruner.settle(pruned, None)
-            fields = jsonio.split_object(entry.wire.render(entry.request, pruned.rewrite, entry.request.model, False))
-            if not entry.model:
+            fields = jsonio.split_object(saved.wire.render(request, pruned.rewrite, request.model, False))
+            if not saved.model:
                 del fields["model"]
-            typer.echo(bytes(fields["messages"]) if entry.form == "list" else jsonio.join_object(fields))
-            conversation, plan = pruned.conversation, pruned.plan
-            messages = tally(verdicts(outline(conversation, plan)))
-            summary = f"{chosen.name}: {saving(conversation.total, plan.tokens)}; messages: {messages}; {plan.reason}"
-            typer.echo(summary, err=True)
+            is_list = isinstance(snapshot.original, list)
+            typer.echo(bytes(fields["messages"]) if is_list else jsonio.join_object(fields))
+            tokens = saving(pruned.conversation.total, pruned.plan.tokens)
+            messages = tally(verdicts(outline(pruned.conversation, pruned.plan)))
+            typer.echo(f"{policies[name].name}: {tokens}; messages: {messages}; {pruned.plan.reason}", err=True)
 
 
 def replay(
-    files: Annotated[
-        list[Path],
-        typer.Argument(help="Request logs or message lists, in JSON or JSON Lines, or a ChatGPT export."),
-    ],
+    files: Conversations = None,
     model: Annotated[
         str | None,
         typer.Option(help=f"Whose prices and window apply. Default: each request's own, else {DEFAULT_MODEL}."),
     ] = None,
     policy: Annotated[
         list[str] | None,
-        typer.Option(help="A policy's name or file; may be repeated. Default: the route's own and the light ones."),
+        typer.Option(
+            help="A policy's name or file; may be repeated. Default: the route's own, and for chats the light ones."
+        ),
     ] = None,
-    budget: Annotated[str | None, typer.Option(help="The most prompt tokens to forward, such as 8k.")] = None,
+    budget: Budget = None,
     gap: Annotated[
         float | None, typer.Option(min=0, help="Seconds between turns. Default: the file's times, else 30.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     config: ConfigPath = None,
 ) -> None:
-    """Show what each policy would save on your own conversations. Nothing is sent anywhere."""
+    """Show what Winnow would have saved on your own conversations. Nothing is sent anywhere."""
     import json
-    from dataclasses import asdict
 
+    from gateway.config.settings import load_config
+    from gateway.replay import savings
+
+    settings = load_config(config)
+    corpus = _read_corpus(files or [], timed=gap is None)
+    policies = [name for names in policy or () for name in names.split(",")]
+    choices = savings.Choices(model, DEFAULT_MODEL, policies, budget, gap)
+    with _progress("Replaying", len(corpus.requests)) as advance:
+        found = savings.measure(settings, corpus, choices, advance)
+    typer.echo(json.dumps(savings.as_json(found), indent=2) if as_json else savings.as_text(found))
+
+
+def _read_corpus(places: list[Path], timed: bool = True) -> "Corpus":
+    from gateway.audit.wording import counted, printable
+    from gateway.replay.files import find_files, read_corpus
+
+    paths = find_files(places)
+    with _progress("Reading", len(paths)) as advance:
+        corpus = read_corpus(paths, places, timed, advance)
+    if corpus.problems:
+        skipped = counted(len(corpus.problems), "unreadable record")
+        typer.echo(f"Skipped {skipped}. The first: {printable(corpus.problems[0])}", err=True)
+    return corpus
+
+
+@contextmanager
+def _progress(label: str, steps: int) -> Iterator[Callable[[], None]]:
+    """A bar on standard error, if that is a terminal. Gives the function that advances it by a step."""
     from rich.console import Console
     from rich.progress import Progress
 
-    from gateway.config.settings import load_config
-    from gateway.replay.engine import Outcome, as_text, chosen_policies, turns
-    from gateway.replay.terms import Terms, forgetful_pruner
-    from gateway.replay.transcripts import read_entries
-
-    settings = load_config(config)
-    entries = [(entry, model or entry.model or DEFAULT_MODEL) for file in files for entry in read_entries(file)]
-    terms = {name: Terms.of(settings, name, budget) for name in dict.fromkeys(name for _, name in entries)}
-    policies = chosen_policies(settings, [name for names in policy or () for name in names.split(",")], terms.values())
-    requests = list(turns(((entry, terms[name]) for entry, name in entries), gap))
-    outcomes, console = [Outcome(each.name) for each in policies], Console(stderr=True)
-    progress = Progress(console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4)
-    with forgetful_pruner(settings, policies) as pruner, progress:
-        # Turn by turn for all the policies, so that a message is analysed once and is still in memory for the next.
-        for turn in progress.track(requests, description="Replaying"):
-            for outcome, each in zip(outcomes, policies, strict=True):
-                outcome.add(pruner, each, turn)
-    if as_json:
-        typer.echo(json.dumps({"models": list(terms), "policies": list(map(asdict, outcomes))}, indent=2))
-    else:
-        typer.echo(as_text(outcomes, terms.values()))
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4) as progress:
+        task = progress.add_task(label, total=steps)
+        yield lambda: progress.advance(task)

@@ -42,11 +42,11 @@ def _original(path: Path, plan: "Outline") -> list[str]:
     """The file may hold other requests too, or the conversation as it went on afterwards."""
     from gateway.audit.packing import unpack_roles
     from gateway.audit.record import checksum
-    from gateway.replay.transcripts import read_entries
+    from gateway.replay.files import read_snapshots
 
     roles = unpack_roles(plan.roles)
-    for entry in read_entries(path):
-        messages = entry.request.messages[: len(roles)]
+    for snapshot in read_snapshots(path):
+        messages = snapshot.parse().messages[: len(roles)]
         if "".join(m.letter for m in messages) == roles and checksum([m.key for m in messages]) == plan.check:
             return [message.text for message in messages]
     raise InvalidRequest(f"{path} does not hold this request's {len(roles):,} messages as they were sent")

@@ -1,1 +1,1 @@
-"""Conversations from files, run through a policy with nothing sent anywhere."""
+"""Saved conversations: reading them, replaying them through a policy, and verifying the answers that it leads to."""

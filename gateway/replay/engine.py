@@ -1,134 +1,276 @@
 """Conversations turn by turn through a policy, with the bill that a provider would send."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import cast
 
-from gateway.audit.wording import UNKNOWN, counted, dollars, money_saved, percent, table
+from gateway.apis.base import Request, WireMessage
 from gateway.config.policy import Policy
-from gateway.config.settings import Config
-from gateway.conversation import Message, digest
-from gateway.errors import ContextOverflow, InvalidRequest
-from gateway.pruner import Pruner
-from gateway.replay.terms import Terms, calls_upstream, named_policy
-from gateway.replay.transcripts import Entry
+from gateway.engine import Engine, Options, Pruned
+from gateway.errors import ContextOverflow
+from gateway.models.model import Usage
+from gateway.replay import edits
+from gateway.replay.billing import Density, Logged, Provider
+from gateway.replay.destinations import Destination
+from gateway.replay.transcripts import SavedRequest, Transcript
+from gateway.search import tokens
 
-# A request is known again in a later one by this many messages before its last, which a client may rewrite.
-_ANCHOR = 8
 DEFAULT_GAP = 30.0
-DEFAULT_POLICIES = ("auto", "dycp", "acm", "recent")
+# An agent that has read twice and still cannot see the text is taken to edit without it.
+MOST_REREADS = 2
+
+_OFF = Policy(name="off", algorithm="off")
+_PER_MILLION = 1e6
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Turn:
-    """The request that an entry's first `length` messages made."""
+    """A saved request, ready to be planned."""
 
-    entry: Entry
-    length: int
+    saved: SavedRequest
+    request: Request
+    """With a stand-in for the agent's own prompt, where the log leaves that out."""
+    destination: Destination
     time: float
-    terms: Terms
+    continues: bool
+    """Its messages extend those of the turn before."""
+
+    def options(self, policy: Policy) -> Options:
+        options = self.destination.options(policy, self.time)
+        cache = options.model.cache
+        usage = self.saved.usage
+        if cache is None or (usage and usage.cached is not None):
+            return options
+        # Nothing will show whether a prefix outlasted its pause, so it lasts just as long as the provider promises.
+        return replace(options, model=replace(options.model, cache=replace(cache, max_ttl=None)))
 
 
 @dataclass
 class Outcome:
-    """Of one policy. Requests that it refused, or that have no price, are left out of both sides of the bill."""
+    """The totals of one policy. A request that it refused, or that has no price, is on neither side of the bill."""
 
     policy: str
     requests: int = 0
     tokens_in: int = 0
     tokens_out: int = 0
     cost: float | None = None
+    """Of the input."""
     cost_without: float | None = None
+    output_cost: float = 0.0
+    output_cost_without: float = 0.0
     unpriced_requests: int = 0
     too_long: int = 0
     """Refused by Winnow, or sent although the model cannot take them."""
+    edits: int = 0
+    blind_edits: int = 0
+    """Made while some of the text to be replaced was not in the prompt."""
+    rereads: int = 0
 
-    def add(self, pruner: Pruner, policy: Policy, turn: Turn) -> None:
-        request = replace(turn.entry.request, messages=turn.entry.request.messages[: turn.length])
-        self.requests += 1
-        try:
-            pruned = pruner.plan(request, turn.terms.options(policy, turn.time))
-        except ContextOverflow:
-            self.too_long += 1
-            return
-        bill, room = pruner.settle(pruned, None), turn.terms.model.room(request.output)
-        self.too_long += room is not None and pruned.plan.tokens > room
-        self.tokens_in += pruned.conversation.total
-        self.tokens_out += pruned.plan.tokens
-        if bill.cost is None or bill.cost_without is None:
-            self.unpriced_requests += 1
-        else:
-            self.cost, self.cost_without = (self.cost or 0) + bill.cost, (self.cost_without or 0) + bill.cost_without
+    @property
+    def bill(self) -> float | None:
+        return None if self.cost is None else self.cost + self.output_cost
+
+    @property
+    def bill_without(self) -> float | None:
+        return None if self.cost_without is None else self.cost_without + self.output_cost_without
+
+    @property
+    def saved(self) -> float | None:
+        if self.bill is None or self.bill_without is None:
+            return None
+        return self.bill_without - self.bill
+
+    @property
+    def saved_share(self) -> float | None:
+        if self.saved is None or not self.bill_without:
+            return None
+        return self.saved / self.bill_without
+
+    @property
+    def edits_in_view(self) -> float | None:
+        return 1 - self.blind_edits / self.edits if self.edits else None
 
 
-def chosen_policies(config: Config, asked: Sequence[str], terms: Iterable[Terms]) -> list[Policy]:
-    """`off` comes first, as what the others are compared with."""
-    routes_own = [each.target.policy for each in terms if not calls_upstream(config.policy(each.target.policy))]
-    policies = [named_policy(config, name) for name in ("off", *(asked or (*routes_own, *DEFAULT_POLICIES)))]
-    for policy in filter(calls_upstream, policies):
-        raise InvalidRequest(f"policy '{policy.name}' uses a remote model, and replay sends nothing; choose another")
-    return list({policy.fingerprint: policy for policy in policies}.values())
+@dataclass(frozen=True)
+class _Direct:
+    """A turn as it went without Winnow."""
+
+    tokens: int
+    cost: float | None
+    output_tokens: int
+    output_cost: float
+    logged: Logged | None
+    edited_lines: set[str]
+    """Those lines of the history that the reply's edits replace."""
 
 
-def turns(entries: Iterable[tuple[Entry, Terms]], gap: float | None) -> Iterator[Turn]:
-    """Each request once. In a log every request repeats those before it, and those are not sent again.
-
-    `gap` overrides the files' own times.
-    """
-    replayed: set[bytes] = set()
+def turns(
+    engine: Engine, transcript: Transcript, destination_of: Callable[[SavedRequest], Destination], gap: float | None
+) -> Iterator[Turn]:
+    """`gap` stands in for the file's own times."""
     step = DEFAULT_GAP if gap is None else gap
-    for entry, terms in entries:
-        messages = entry.request.messages
-        lengths = _lengths(messages)
-        earlier = range(len(lengths) - 2, -1, -1) if replayed else ()
-        first = next((n + 1 for n in earlier if _anchor(messages, lengths[n]) in replayed), 0)
-        sent, times = (entry.time(), entry.times) if gap is None else (None, ())
-        time = step * first if sent is None else sent - step * (len(lengths) - first)
-        for length in lengths[first:]:
-            time = (times and times[length - 1]) or time + step
-            yield Turn(entry, length, time, terms)
-        replayed.add(_anchor(messages, lengths[-1]))
+    time = _start(transcript, step) if gap is None else 0.0
+    prompt: list[WireMessage] | None = None
+    before: Sequence[bytes] = ()
+    for saved in transcript.requests:
+        destination = destination_of(saved)
+        request = saved.parse()
+        if prompt is None:
+            prompt = _unlogged_prompt(engine, request, saved.usage, destination) if transcript.agent else []
+        if gap is not None and saved.usage:
+            # What the cache had depended on the real pauses.
+            saved = replace(saved, usage=Usage(saved.usage.prompt, None, None, {}))
+        time = saved.time if saved.time is not None and gap is None else time + step
+        continues = saved.messages[: len(before)] == before
+        before = saved.messages
+        yield Turn(saved, replace(request, messages=[*prompt, *request.messages]), destination, time, continues)
 
 
-def _lengths(messages: Sequence[Message]) -> list[int]:
-    """A request was sent before each reply, and after the last message if that is none."""
-    roles = [*(message.role for message in messages), "assistant"]
-    opening = next((i for i, role in enumerate(roles) if role in ("user", "tool")), len(roles))
-    return [i for i in range(opening + 1, len(roles)) if roles[i] == "assistant" != roles[i - 1]] or [len(messages)]
+def _start(transcript: Transcript, step: float) -> float:
+    """Such that the requests with no time lead up to the first that has one."""
+    timed = ((index, saved.time) for index, saved in enumerate(transcript.requests) if saved.time is not None)
+    index, time = next(timed, (0, 0.0))
+    return time - step * (index + 1)
 
 
-def _anchor(messages: Sequence[Message], length: int) -> bytes:
-    """Blind to system messages, which some clients change in every request."""
-    before = [
-        message.key for message in messages[max(0, length - 1 - _ANCHOR) : length - 1] if message.role != "system"
-    ]
-    return digest(*before or [messages[length - 1].key])
+def _unlogged_prompt(
+    engine: Engine, request: Request, usage: Usage | None, destination: Destination
+) -> list[WireMessage]:
+    """A system message as long as what the provider counted beyond the log. No policy can save on it."""
+    if usage is None:
+        return []
+    logged = engine.plan(request, destination.options(_OFF, time=0)).conversation.total
+    missing = round(usage.prompt / destination.model.scale) - logged
+    return [cast("WireMessage", WireMessage.of("system", " the" * missing))] if missing > 0 else []
 
 
-def as_text(outcomes: Sequence[Outcome], terms: Iterable[Terms]) -> str:
-    first, headings = outcomes[0], ("policy", "tokens sent", "saved", "bill", "saved", "too long")
-    heading = [counted(first.requests, "request"), *map(_described, terms)]
-    notes = ["Bills are estimates, of input only and net of prompt caching."]
-    if any(outcome.too_long for outcome in outcomes):
-        notes.append("Too long: requests that do not fit the model's window, or cannot be cut to the budget.")
-    if first.unpriced_requests:
-        notes.append(f"The price of {counted(first.unpriced_requests, 'request')} is {UNKNOWN}: name another --model.")
-    return "\n\n".join(
-        [table([[line] for line in heading], "<"), table([headings, *map(_row, outcomes)], "<>>>>>"), "\n".join(notes)]
-    )
+@dataclass
+class _Run:
+    """One conversation under one policy."""
+
+    engine: Engine
+    policy: Policy
+    provider: Provider = field(default_factory=Provider)
+    rereads: list[tuple[int, list[WireMessage]]] = field(default_factory=list)
+    """The rounds that the agent would have added, each with its place among the logged messages."""
+
+    def add(self, turn: Turn, direct: _Direct, outcome: Outcome) -> None:
+        if not turn.continues:
+            self.rereads.clear()
+        outcome.requests += 1
+        try:
+            pruned = self._call(turn, direct.logged, outcome)
+        except ContextOverflow:
+            outcome.too_long += 1
+            return
+        capacity = turn.destination.model.capacity(turn.request.output)
+        if capacity is not None and pruned.plan.tokens > capacity:
+            outcome.too_long += 1
+        outcome.tokens_in += direct.tokens
+        if direct.cost is None:
+            outcome.unpriced_requests += 1
+        else:
+            outcome.cost_without = (outcome.cost_without or 0) + direct.cost
+        outcome.output_cost_without += direct.output_cost
+        if direct.edited_lines:
+            outcome.edits += 1
+            pruned = self._read_again(turn, direct, pruned, outcome)
+        outcome.output_cost += _output_cost(turn, direct.output_tokens, _prompt_tokens(pruned, direct.logged))
+
+    def _call(self, turn: Turn, logged: Logged | None, outcome: Outcome) -> Pruned:
+        messages = list(turn.request.messages)
+        for place, added in reversed(self.rereads):
+            messages[place:place] = added
+        request = replace(turn.request, messages=messages)
+        pruned = self.engine.plan(request, turn.options(self.policy))
+        usage = self.provider.count(pruned, logged) if logged else None
+        cost = self.engine.settle(pruned, usage).cost
+        outcome.tokens_out += pruned.plan.tokens
+        if cost is not None:
+            outcome.cost = (outcome.cost or 0) + cost
+        return pruned
+
+    def _read_again(self, turn: Turn, direct: _Direct, pruned: Pruned, outcome: Outcome) -> Pruned:
+        """The agent reads what its edit needs and cannot see. Each read is a further call, and stays in the history."""
+        missing = _out_of_view(pruned, direct.edited_lines)
+        if missing:
+            outcome.blind_edits += 1
+        for _ in range(MOST_REREADS):
+            if not missing:
+                break
+            call, result = edits.reread(pruned.conversation, missing, f"reread_{len(self.rereads)}")
+            self.rereads.append((len(turn.request.messages), [call, result]))
+            try:
+                pruned = self._call(turn, _warm(direct.logged), outcome)
+            except ContextOverflow:
+                self.rereads.pop()
+                break
+            outcome.rereads += 1
+            outcome.output_cost += _output_cost(turn, tokens.size(call), _prompt_tokens(pruned, direct.logged))
+            missing = _out_of_view(pruned, missing)
+        return pruned
 
 
-def _described(terms: Terms) -> str:
-    model = terms.model
-    parts = [f"price {UNKNOWN}" if model.price is None else f"${model.price:g} a million input tokens"]
-    if model.price:
-        parts.append(f"cached reads at {model.cache.read:.2g} of that" if model.cache else "no prompt cache")
-    limit = model.max_input or model.window
-    parts.append(f"window {limit:,}" if limit else f"window {UNKNOWN}")
-    return f"{terms.target.name}: {', '.join(parts)}{f', budget {terms.budget:,}' if terms.budget else ''}"
+def replay(engine: Engine, conversation: Iterator[Turn], outcomes: Sequence[tuple[Policy, Outcome]]) -> Iterator[Turn]:
+    """Adds a conversation to each policy's outcome, and gives each turn once it is done.
+
+    It goes turn by turn for all the policies, so that a message is analysed once and is still in memory for the next.
+    """
+    density = Density()
+    runs = [(_Run(engine, policy), outcome) for policy, outcome in outcomes]
+    for turn in conversation:
+        direct = _direct(engine, turn, density)
+        for run, outcome in runs:
+            # A repeated request only brings the plans to where they stood.
+            run.add(turn, direct, Outcome(outcome.policy) if turn.saved.repeated else outcome)
+        yield turn
 
 
-def _row(outcome: Outcome) -> tuple[str, ...]:
-    cost, without = outcome.cost, outcome.cost_without
-    saved = money_saved(None if cost is None or without is None else without - cost, without)
-    tokens = f"{outcome.tokens_out:,}", percent(outcome.tokens_in - outcome.tokens_out, outcome.tokens_in)
-    return outcome.policy, *tokens, dollars(cost, estimated=True), saved, f"{outcome.too_long:,}"
+def _direct(engine: Engine, turn: Turn, density: Density) -> _Direct:
+    saved = turn.saved
+    scale = turn.destination.model.scale
+    options = turn.options(_OFF)
+    whole = engine.plan(turn.request, replace(options, scope=options.scope + b" direct"))
+    total = whole.conversation.total
+    logged = None
+    if saved.usage:
+        density.observe(total, saved.usage.prompt)
+        logged = Logged(saved.usage, total, density.estimate(scale))
+    reply = saved.parse_reply()
+    output = saved.output_tokens
+    if output is None:
+        output = round(sum(map(tokens.size, reply)) * scale)
+    lines = edits.replaced_lines(reply)
+    if lines:
+        lines = edits.lines_in(edits.forwarded_text(turn.request.messages, None), lines)
+    cost = engine.settle(whole, saved.usage).cost
+    return _Direct(total, cost, output, _output_cost(turn, output, _prompt_tokens(whole, logged)), logged, lines)
+
+
+def _out_of_view(pruned: Pruned, lines: set[str]) -> set[str]:
+    if pruned.rewrite is None:
+        return set()
+    return lines - edits.lines_in(edits.forwarded_text(pruned.request.messages, pruned.rewrite), lines)
+
+
+def _warm(logged: Logged | None) -> Logged | None:
+    """For a call straight after another, which the cache still has unless the client does without one."""
+    if logged is None or logged.usage.cached is None:
+        return logged
+    usage = logged.usage
+    if usage.written is None:
+        return replace(logged, usage=replace(usage, cached=usage.prompt))
+    stored = logged.usage.cached + usage.written
+    return replace(logged, usage=replace(usage, cached=stored, written=0, written_long=None))
+
+
+def _prompt_tokens(pruned: Pruned, logged: Logged | None) -> float:
+    """As the provider counts them."""
+    return logged.size_of(pruned) if logged else pruned.plan.tokens * pruned.options.model.scale
+
+
+def _output_cost(turn: Turn, output: int, prompt: float) -> float:
+    model = turn.destination.model
+    if model.price is None or model.output_price is None:
+        return 0.0
+    return output * model.output_price * model.rate(prompt, turn.request.service_tier).output / _PER_MILLION

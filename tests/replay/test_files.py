@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 from gateway.errors import InvalidRequest
-from gateway.replay.transcripts import read_entries
+from gateway.replay.files import find_files, read_corpus, read_snapshots
 from tests.audit.parts import saved, saved_lines
 from tests.conversations import assistant, user
 
@@ -15,7 +15,7 @@ REQUEST = {"model": "m", "messages": MESSAGES}
 
 
 def contents(path):
-    return [[message.content for message in entry.request.messages] for entry in read_entries(path)]
+    return [[message.content for message in each.parse().messages] for each in read_snapshots(path)]
 
 
 def node(parent, role, *parts, time=None, recipient="all"):
@@ -80,7 +80,7 @@ def test_a_gzipped_file_and_an_exports_zip_are_read_as_they_are(tmp_path):
 def test_the_api_is_known_by_the_requests_shape(tmp_path):
     result = user([{"type": "tool_result", "tool_use_id": "1", "content": "ok"}])
     bodies = [REQUEST, {"input": "Hello"}, {**REQUEST, "system": "Be brief."}, [user("Go"), assistant("On."), result]]
-    apis = [entry.wire.name for entry in read_entries(saved_lines(tmp_path / "c.jsonl", bodies))]
+    apis = [each.whole.wire.name for each in read_snapshots(saved_lines(tmp_path / "c.jsonl", bodies))]
     assert apis == ["chat", "responses", "messages", "messages"]
 
 
@@ -107,6 +107,63 @@ def test_the_api_is_known_by_the_requests_shape(tmp_path):
 def test_a_bad_file_is_refused_with_its_name_the_place_and_the_cause(tmp_path, name, data, cause):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(InvalidRequest) as error:
-        read_entries(tmp_path / name)
+        read_snapshots(tmp_path / name)
     assert str(error.value).startswith(str(tmp_path / name))
     assert cause in str(error.value)
+
+
+def said(speaker, text, **fields):
+    return {"sender": speaker, "text": text, **fields}
+
+
+def webui_tree():
+    nodes = {str(n): {**message, "parentId": str(n - 1) if n else None} for n, message in enumerate(MESSAGES)}
+    nodes["retried"] = {**assistant("Abandoned."), "parentId": "0"}
+    return {"messages": MESSAGES[:1], "history": {"messages": nodes, "currentId": "2"}}
+
+
+def claude_tree():
+    blocks = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": TEXTS[1]}]
+    return [
+        said("human", TEXTS[0], uuid="0"),
+        said("assistant", "Abandoned.", uuid="retried", parent_message_uuid="0"),
+        said("assistant", "", uuid="1", parent_message_uuid="0", content=blocks),
+        said("human", "", uuid="2", parent_message_uuid="1", attachments=[{"extracted_content": TEXTS[2]}]),
+    ]
+
+
+SPEAKERS = list(zip(["human", "assistant", "Human"], TEXTS, strict=True))
+GENERATION = {"type": "generation-create", "body": {"model": "m", "input": {"messages": MESSAGES}}}
+OTHER_FORMATS = {
+    "Claude.ai": [{"chat_messages": [said(*each) for each in SPEAKERS]}, {"chat_messages": []}],
+    "Claude.ai with a retry": [{"chat_messages": claude_tree()}],
+    "Open WebUI": [{"chat": {"models": ["m"], "messages": MESSAGES}}],
+    "Open WebUI with a retry": [{"chat": webui_tree()}],
+    "ShareGPT": [{"conversations": [{"from": speaker, "value": text} for speaker, text in SPEAKERS]}],
+    "Langfuse": {"batch": [{"type": "trace-create", "body": {"input": "Hi"}}, GENERATION]},
+    "LiteLLM's payload": {"startTime": 1.8e9, "call_type": "acompletion", **REQUEST},
+    "LiteLLM's spend logs": {"data": [{"startTime": 1, "messages": "{}", "proxy_server_request": json.dumps(REQUEST)}]},
+}
+
+
+@pytest.mark.parametrize("name", OTHER_FORMATS)
+def test_other_applications_exports_and_logs_give_the_same_conversation(tmp_path, name):
+    assert contents(saved(tmp_path / "c.json", OTHER_FORMATS[name])) == [TEXTS]
+
+
+def test_litellms_log_gives_the_time_and_the_usage(tmp_path):
+    usage = {"prompt_tokens": 90, "completion_tokens": 7, "prompt_tokens_details": {"cached_tokens": 64}}
+    log = saved(tmp_path / "c.json", {"startTime": "1970-01-02 00:00:00.000", **REQUEST, "response": {"usage": usage}})
+    last = read_corpus([log], [log], True, lambda: None).requests[-1]
+    assert (last.time, last.usage.prompt, last.usage.cached, last.output_tokens) == (86_400, 90, 64, 7)
+    assert json.loads(last.body()) == REQUEST
+
+
+def test_a_folder_is_searched_and_its_bad_records_and_files_are_skipped(tmp_path):
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner" / "a.JSONL").write_text(f"{json.dumps(REQUEST)[:-9]}\n{json.dumps(REQUEST)}\n")
+    (tmp_path / "b.json").write_text(json.dumps([REQUEST, REQUEST], indent=1)[:-9])
+    (tmp_path / "c.zip").write_text("plain")
+    (tmp_path / "notes.txt").write_text("plain")
+    corpus = read_corpus(find_files([tmp_path]), [tmp_path], True, lambda: None)
+    assert (corpus.files, len(corpus.transcripts), len(corpus.problems)) == (1, 1, 3)

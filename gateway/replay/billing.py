@@ -1,0 +1,146 @@
+"""What the provider would have counted for a pruned request, given what it did count for the whole one."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+from gateway.conversation import Edit
+from gateway.engine import Pruned
+from gateway.models.model import Usage
+from gateway.search import tokens
+
+# A history that grows by fewer tokens says little about density, as the log leaves out reminders and reasoning.
+_TELLING_GROWTH = 1000
+# Densities seen in real logs reach 1.6. A figure outside these bounds comes of something that the log leaves out.
+_LEAST_DENSITY = 0.8
+_MOST_DENSITY = 1.7
+# The provider's cache hit if it had this share of the request before. It stores whole blocks, so seldom all of it.
+_HIT = 0.9
+
+Prompt = list[tuple[bytes, Edit | None]]
+
+
+class Density:
+    """The model's tokens for each one that Winnow counts, from how the logged prompts grow with the history."""
+
+    def __init__(self) -> None:
+        self._ratios: list[float] = []
+        self._previous: tuple[int, int] | None = None
+
+    def observe(self, counted: int, reported: int) -> None:
+        if self._previous:
+            counted_before, reported_before = self._previous
+            growth = counted - counted_before
+            if growth >= _TELLING_GROWTH:
+                self._ratios.append((reported - reported_before) / growth)
+        self._previous = (counted, reported)
+
+    def estimate(self, default: float) -> float:
+        if not self._ratios:
+            return default
+        return min(max(median(self._ratios), _LEAST_DENSITY), _MOST_DENSITY)
+
+
+@dataclass(frozen=True)
+class Logged:
+    """The provider's count of a whole request, beside Winnow's."""
+
+    usage: Usage
+    tokens: int
+    density: float
+
+    def size_of(self, pruned: Pruned) -> int:
+        """What it would have counted for the pruned one."""
+        return max(1, round(self.usage.prompt + (pruned.plan.tokens - self.tokens) * self.density))
+
+
+@dataclass(frozen=True)
+class _Call:
+    prompt: Prompt
+    tokens: int
+    """As the provider would have counted them."""
+    logged_tokens: int
+
+
+class Provider:
+    """Counts the calls of one conversation. Its cache hits when the real one did, and as far as the prompt allows."""
+
+    def __init__(self) -> None:
+        self._previous: _Call | None = None
+        self._diverged = False
+        self._stored: list[int] = []
+        """The lengths, in messages, of the prefixes that a cache with breakpoints holds."""
+
+    def count(self, pruned: Pruned, logged: Logged) -> Usage:
+        prompt = _prompt(pruned)
+        real = logged.usage
+        size = logged.size_of(pruned)
+        self._diverged |= pruned.plan.tokens != logged.tokens or pruned.plan.changes(pruned.conversation)
+        shared = _shared_length(self._previous.prompt, prompt) if self._previous else 0
+        self._stored = self._stored[: bisect_right(self._stored, shared)]
+        usage = self._usage(pruned, real, size, shared) if self._diverged else real
+        self._store(pruned, len(prompt))
+        self._previous = _Call(prompt, size, real.prompt)
+        return usage
+
+    def _usage(self, pruned: Pruned, real: Usage, size: int, shared: int) -> Usage:
+        if real.cached is None:
+            return replace(real, prompt=size)
+        previous = self._previous
+        if previous and shared == len(previous.prompt) and real.cached >= previous.logged_tokens * _HIT:
+            cached = previous.tokens - (previous.logged_tokens - real.cached)
+        else:
+            share = self._reusable_tokens(pruned, shared) / pruned.plan.tokens
+            cached = min(real.cached, round(size * share))
+        cached = min(max(cached, 0), size)
+        if real.written is None:
+            return replace(real, prompt=size, cached=cached)
+        never_written = real.prompt - real.cached - real.written
+        written = max(0, size - cached - never_written) if real.cached or real.written else 0
+        long = None
+        if real.written and real.written_long is not None:
+            long = written * real.written_long // real.written
+        return replace(real, prompt=size, cached=cached, written=written, written_long=long)
+
+    def _reusable_tokens(self, pruned: Pruned, shared: int) -> int:
+        """The system prompt and the tools are the same in all of a client's conversations, so they always count."""
+        conversation = pruned.conversation
+        cache = pruned.options.model.cache
+        if cache and (cache.opt_in or cache.at_breakpoints):
+            shared = max(self._stored, default=0)
+        edits = pruned.rewrite.edits if pruned.rewrite else {}
+        total = conversation.overhead
+        for index in _kept(pruned)[: max(shared, conversation.head)]:
+            total += _edited_size(conversation.tokens[index], edits.get(index))
+        return total
+
+    def _store(self, pruned: Pruned, length: int) -> None:
+        kept = _kept(pruned)
+        marked = [bisect_right(kept, index) for index in pruned.rewrite.breakpoints] if pruned.rewrite else []
+        self._stored = sorted({*self._stored, *marked, length})
+
+
+def _kept(pruned: Pruned) -> Sequence[int]:
+    return pruned.rewrite.kept if pruned.rewrite else range(len(pruned.conversation))
+
+
+def _prompt(pruned: Pruned) -> Prompt:
+    keys = pruned.conversation.keys
+    edits = pruned.rewrite.edits if pruned.rewrite else {}
+    return [(keys[index], edits.get(index)) for index in _kept(pruned)]
+
+
+def _shared_length(earlier: Prompt, later: Prompt) -> int:
+    if later[: len(earlier)] == earlier:
+        return len(earlier)
+    differing = (index for index, (old, new) in enumerate(zip(earlier, later, strict=False)) if old != new)
+    return next(differing, len(later))
+
+
+def _edited_size(size: int, edit: Edit | None) -> int:
+    if edit is None:
+        return size
+    if edit.content is not None:
+        size = tokens.PER_MESSAGE + tokens.count(edit.content)
+    return size + tokens.count(edit.before + edit.after)

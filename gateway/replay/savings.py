@@ -1,0 +1,153 @@
+"""`winnow replay`: what each policy would have saved on a corpus, as a table or as JSON."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+
+from gateway.audit.wording import UNKNOWN, counted, dollars, money_saved, percent, printable, table
+from gateway.config.policy import Policy
+from gateway.config.settings import Config
+from gateway.errors import InvalidRequest
+from gateway.replay.destinations import Destination, calls_upstream, forgetful_pruner, named_policy
+from gateway.replay.engine import Outcome, replay, turns
+from gateway.replay.files import Corpus
+from gateway.replay.transcripts import SavedRequest
+
+LIGHT_POLICIES = ("auto", "dycp", "acm", "recent")
+_EDIT_COLUMNS = ("edits in view", "re-reads")
+_DERIVED = ("bill", "bill_without", "saved", "saved_share", "edits_in_view")
+
+
+@dataclass(frozen=True)
+class Savings:
+    corpus: Corpus
+    destinations: Sequence[Destination]
+    outcomes: Sequence[Outcome]
+    """That of `off` comes first."""
+
+    @property
+    def measured_requests(self) -> int:
+        """Those whose tokens the provider itself counted."""
+        return len([saved for saved in self.corpus.requests if saved.usage and not saved.repeated])
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The command's options."""
+
+    model: str | None
+    default_model: str
+    policies: Sequence[str]
+    budget: str | None
+    gap: float | None
+
+    def model_of(self, saved: SavedRequest) -> str:
+        return self.model or saved.model or self.default_model
+
+
+def measure(config: Config, corpus: Corpus, choices: Choices, advance: Callable[[], object]) -> Savings:
+    """`advance` is called once for each request."""
+    names = dict.fromkeys(map(choices.model_of, corpus.requests))
+    destinations = {name: Destination.of(config, name, choices.budget) for name in names}
+    policies = _policies(config, corpus, choices.policies, destinations.values())
+    outcomes = [(policy, Outcome(policy.name)) for policy in policies]
+    with forgetful_pruner(config, policies) as pruner:
+        for transcript in corpus.transcripts:
+            conversation = turns(pruner, transcript, lambda saved: destinations[choices.model_of(saved)], choices.gap)
+            for _ in replay(pruner, conversation, outcomes):
+                advance()
+    return Savings(corpus, list(destinations.values()), [outcome for _, outcome in outcomes])
+
+
+def _policies(
+    config: Config, corpus: Corpus, asked: Sequence[str], destinations: Iterable[Destination]
+) -> list[Policy]:
+    """`off` comes first, as what the others are compared with."""
+    names = list(asked)
+    if not names:
+        routes_own = [config.policy(destination.target.policy) for destination in destinations]
+        names = [policy.name for policy in routes_own if not calls_upstream(policy)]
+        # The other policies are made for chats.
+        only_agents = all(transcript.agent for transcript in corpus.transcripts)
+        names += ["auto"] if only_agents else LIGHT_POLICIES
+    policies = [named_policy(config, name) for name in ("off", *names)]
+    for policy in policies:
+        if calls_upstream(policy):
+            raise InvalidRequest(
+                f"policy '{policy.name}' uses a remote model, and replay sends nothing; choose another"
+            )
+    return list({policy.fingerprint: policy for policy in policies}.values())
+
+
+def as_json(savings: Savings) -> dict[str, object]:
+    corpus = savings.corpus
+    policies = [asdict(each) | {name: getattr(each, name) for name in _DERIVED} for each in savings.outcomes]
+    return {
+        "models": [destination.target.name for destination in savings.destinations],
+        "files": corpus.files,
+        "conversations": len(corpus.transcripts),
+        "measured_requests": savings.measured_requests,
+        "unreadable_records": len(corpus.problems),
+        "policies": policies,
+    }
+
+
+def as_text(savings: Savings) -> str:
+    heading = [_sources(savings.corpus), counted(savings.outcomes[0].requests, "request")]
+    heading += map(_described, savings.destinations)
+    rows = [_row(outcome) for outcome in savings.outcomes]
+    columns = [name for name in rows[0] if savings.outcomes[0].edits or name not in _EDIT_COLUMNS]
+    cells = [[row[name] for name in columns] for row in rows]
+    grid = table([columns, *cells], "<".ljust(len(columns), ">"))
+    return "\n\n".join(["\n".join(map(printable, heading)), grid, "\n".join(_notes(savings))])
+
+
+def _sources(corpus: Corpus) -> str:
+    agents = sorted({transcript.agent for transcript in corpus.transcripts if transcript.agent})
+    words = f"{counted(len(corpus.transcripts), 'conversation')} in {counted(corpus.files, 'file')}"
+    return f"{words}, with sessions of {' and '.join(agents)}" if agents else words
+
+
+def _described(destination: Destination) -> str:
+    model = destination.model
+    parts = [f"price {UNKNOWN}" if model.price is None else f"${model.price:g} a million input tokens"]
+    if model.price:
+        parts.append(f"cached reads at {model.cache.read:.2g} of that" if model.cache else "no prompt cache")
+    limit = model.max_input or model.window
+    parts.append(f"window {limit:,}" if limit else f"window {UNKNOWN}")
+    if destination.budget:
+        parts.append(f"budget {destination.budget:,}")
+    return f"{destination.target.name}: {', '.join(parts)}"
+
+
+def _row(outcome: Outcome) -> dict[str, str]:
+    return {
+        "policy": outcome.policy,
+        "tokens sent": f"{outcome.tokens_out:,}",
+        "tokens saved": percent(outcome.tokens_in - outcome.tokens_out, outcome.tokens_in),
+        "bill": dollars(outcome.bill, estimated=True),
+        "saved": money_saved(outcome.saved, outcome.bill_without),
+        "edits in view": percent(outcome.edits_in_view),
+        "re-reads": f"{outcome.rereads:,}",
+        "too long": f"{outcome.too_long:,}",
+    }
+
+
+def _notes(savings: Savings) -> list[str]:
+    off = savings.outcomes[0]
+    notes = ["Bills are estimates at list prices, output included and net of prompt caching."]
+    if savings.measured_requests:
+        notes.append(f"The log has the provider's own counts for {counted(savings.measured_requests, 'request')}.")
+    for destination in savings.destinations:
+        if destination.model.price and destination.model.output_price is None:
+            name = printable(destination.target.name)
+            notes.append(f"The output price of {name} is {UNKNOWN}, so its bill is of input only.")
+    if off.edits:
+        notes.append(
+            f"Edits in view: of {counted(off.edits, 'edit')}, those whose text the model would still have seen. "
+            "The others are charged for reading it again."
+        )
+    if any(outcome.too_long for outcome in savings.outcomes):
+        notes.append("Too long: requests that do not fit the model's window, or cannot be cut to the budget.")
+    if off.unpriced_requests:
+        notes.append(f"The price of {counted(off.unpriced_requests, 'request')} is {UNKNOWN}: name another --model.")
+    return notes
