@@ -8,6 +8,7 @@ import math
 import re
 import struct
 import zlib
+from itertools import islice
 from typing import Literal
 
 from gateway.conversation import Attachment, digest
@@ -19,7 +20,8 @@ ORIGINAL_IMAGE = 4784
 LOW_DETAIL_IMAGE = 85
 # Claude's rate, a little above OpenAI's 1.2 tokens for a patch of 32 by 32.
 _PIXELS_PER_TOKEN = 750
-_TILE, _PER_TILE = 512, 170
+_TILE = 512
+_PER_TILE = 170
 # A JPEG gives its size after its metadata, each segment of which may take 64 kB.
 _IMAGE_HEADER = 2**17
 _JPEG_FRAMES = {0xC0, 0xC1, 0xC2}
@@ -32,7 +34,8 @@ PAGE = 2000
 _BYTES_PER_PAGE = 50_000
 _PAGE_OBJECT = re.compile(rb"/Type\s{0,4}/Page\b")
 _OBJECT_STREAM = re.compile(rb"/ObjStm[^>]{0,200}>>\s{0,4}stream\r?\n")
-_MOST_OBJECT_STREAMS, _OBJECT_STREAM_BYTES = 100, 2**17
+_MOST_OBJECT_STREAMS = 100
+_OBJECT_STREAM_BYTES = 2**17
 
 
 def image(data: str, detail: object = None) -> Attachment:
@@ -41,8 +44,11 @@ def image(data: str, detail: object = None) -> Attachment:
     if detail == "low":
         tokens = LOW_DETAIL_IMAGE
     elif size := _dimensions(_decoded(data[:_IMAGE_HEADER])):
-        tiles = math.ceil(size[0] / _TILE) * math.ceil(size[1] / _TILE)
-        tokens = min(tokens, max(LOW_DETAIL_IMAGE + _PER_TILE * tiles, size[0] * size[1] // _PIXELS_PER_TOKEN))
+        width, height = size
+        tiles = math.ceil(width / _TILE) * math.ceil(height / _TILE)
+        by_tiles = LOW_DETAIL_IMAGE + _PER_TILE * tiles
+        by_pixels = width * height // _PIXELS_PER_TOKEN
+        tokens = min(tokens, max(by_tiles, by_pixels))
     return _attachment("image", tokens, data)
 
 
@@ -57,7 +63,10 @@ def audio(data: str) -> Attachment:
 def file(data: str, name: str = "") -> Attachment:
     data = _payload(data)
     pages = _pages(_decoded(data)) if _decoded(data[:8]).startswith(b"%PDF") else 0
-    return _attachment("file", PAGE * (pages or 1 + len(data) * 3 // 4 // _BYTES_PER_PAGE), data, name)
+    if not pages:
+        size = len(data) * 3 // 4
+        pages = 1 + size // _BYTES_PER_PAGE
+    return _attachment("file", PAGE * pages, data, name)
 
 
 def _payload(data: str) -> str:
@@ -92,7 +101,7 @@ def _dimensions(header: bytes) -> tuple[int, int] | None:
 def _pages(pdf: bytes) -> int:
     """Newer PDFs keep their page objects in compressed streams."""
     pages = len(_PAGE_OBJECT.findall(pdf))
-    for _, found in zip(range(_MOST_OBJECT_STREAMS), _OBJECT_STREAM.finditer(pdf), strict=False):
+    for found in islice(_OBJECT_STREAM.finditer(pdf), _MOST_OBJECT_STREAMS):
         packed = pdf[found.end() : found.end() + _OBJECT_STREAM_BYTES]
         try:
             pages += len(_PAGE_OBJECT.findall(zlib.decompressobj().decompress(packed, _OBJECT_STREAM_BYTES)))

@@ -1,22 +1,26 @@
-"""What the pipeline needs of an API."""
+"""A request as Winnow has read it, and what Winnow needs of an API's wire format."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from gateway.conversation import Message, Rewrite
+from gateway.conversation import MarkField, Message, Rewrite
 from gateway.errors import WinnowError
 from gateway.jsonio import Fields
 from gateway.models.model import Usage
 
 Json = dict[str, Any]
 
+ANTHROPIC: MarkField = "cache_control"
+OPENAI: MarkField = "prompt_cache_breakpoint"
+MARK_FIELDS = (ANTHROPIC, OPENAI)
+
 
 @dataclass(frozen=True, slots=True)
 class Mark:
     """A cache breakpoint: Anthropic's `cache_control`, or OpenAI's `prompt_cache_breakpoint`."""
 
-    field: str
+    field: MarkField
     value: Json
 
 
@@ -25,8 +29,16 @@ class WireMessage(Message):
     """A message, with what a wire format needs to know of it without reading its source again."""
 
     marks: tuple[Mark, ...] = ()
+    markable: tuple[MarkField, ...] = MARK_FIELDS
+    """The kinds of mark that it can carry."""
     signed: bool = False
     """It holds Claude's thinking, whose signature covers all that came before it."""
+    loads: tuple[str, ...] = ()
+    """The names of the deferred tools that it brings into the prompt."""
+    citable: bool = False
+    """It holds a document or a search result, which citations name by their positions in the request."""
+    cites: bool = False
+    """It holds such a citation."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +48,8 @@ class Marks:
     placed: Sequence[tuple[int, Mark]] = ()
     """In the prompt's order, by message. Tools come before the first message and the request's own after the last."""
     ttl: float | None = None
+    declined: bool = False
+    """The client has turned the provider's own breakpoint off and set none, and so wants no caching."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +89,7 @@ class Request:
 
     @property
     def signed(self) -> bool:
-        return True in [message.signed for message in self.messages]
+        return any(message.signed for message in self.messages)
 
 
 @dataclass(slots=True)

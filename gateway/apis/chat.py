@@ -1,4 +1,7 @@
-"""OpenAI's chat completions, with Claude's cache marks and thinking as litellm spells them."""
+"""OpenAI's chat completions, with Claude's cache marks and thinking as litellm spells them.
+
+Responses has the same roles, errors and usage, and takes them from here.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,11 +11,12 @@ from typing import Any
 from gateway import jsonio
 from gateway.apis import thinking
 from gateway.apis.asks import can_ask
-from gateway.apis.base import Json, Mark, Progress, Request, Wire, WireMessage
-from gateway.apis.caching import ANTHROPIC, client_marks, marked, marks_of
-from gateway.apis.content import REMEMBERED, MessageBuilder, edited, parts
+from gateway.apis.base import ANTHROPIC, MARK_FIELDS, Json, Mark, Progress, Request, Wire, WireMessage
+from gateway.apis.caching import client_marks, marked, marks_of
+from gateway.apis.content import REMEMBERED, MessageBuilder, with_cited_sources
 from gateway.apis.fields import (
     choice,
+    counted,
     event_data,
     expect,
     history,
@@ -23,13 +27,14 @@ from gateway.apis.fields import (
     reply_data,
     setting,
 )
-from gateway.apis.openai import ROLES, error_details, read_usage
-from gateway.apis.rendering import Change, rendered
+from gateway.apis.rendering import WireEdit, edited, parts, rendered
 from gateway.apis.schemas import read_schemas
-from gateway.conversation import Rewrite, Role
+from gateway.conversation import MarkField, Rewrite, Role
 from gateway.errors import WinnowError
 from gateway.models.model import Usage
 from gateway.state.memory import Memo
+
+ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 _ROLES: dict[str, Role] = {**ROLES, "tool": "tool", "function": "tool"}
 _REASONING = ("reasoning_content", "reasoning")
@@ -50,9 +55,12 @@ class Chat(Wire):
         sources = history(fields, "messages")
         messages = self._known.fill(sources, lambda gaps: [_message(sources[i], f"messages[{i}]") for i in gaps])
         schemas = read_schemas(fields, "functions", "response_format")
-        stream, options = bool(setting(fields, "stream", bool)), setting(fields, "stream_options", dict) or {}
+        messages = schemas.loaded_into(with_cited_sources(messages))
+        stream = bool(setting(fields, "stream", bool))
+        stream_options = setting(fields, "stream_options", dict) or {}
+        hides_usage = stream and not stream_options.get("include_usage")
         output = output_limit(fields, "max_completion_tokens", "max_tokens")
-        marks, hides_usage = client_marks(fields, messages, schemas.marks), stream and not options.get("include_usage")
+        marks = client_marks(fields, messages, schemas.marks)
         return Request(
             body=body,
             fields=fields,
@@ -60,6 +68,7 @@ class Chat(Wire):
             messages=messages,
             schemas=schemas.shown,
             server_tools=schemas.server_tools,
+            service_tier=setting(fields, "service_tier", str) or "",
             stream=stream,
             output=output,
             marks=marks,
@@ -79,21 +88,22 @@ class Chat(Wire):
         return thinking.mend(request, rewrite, refusal)
 
     def usage(self, reply: bytes) -> Usage | None:
-        return read_usage(reply_data(reply).get("usage"), "prompt_tokens")
+        return read_usage(reply_data(reply), "prompt_tokens")
 
     def follow(self, event: bytes, progress: Progress) -> bool:
         if _DONE.search(event):
             progress.ended = True
-        elif not progress.started or _NOTABLE.search(event):
-            chunk = event_data(event)
-            listed = chunk.get("choices")
-            choices = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
-            progress.started |= any(_has_token(each.get("delta")) for each in choices)
-            progress.complete |= any(each.get("finish_reason") for each in choices)
-            progress.failed |= bool(chunk.get("error"))
-            progress.usage = read_usage(chunk.get("usage"), "prompt_tokens") or progress.usage
-            return bool(chunk.get("usage")) and not choices
-        return False
+            return False
+        if progress.started and not _NOTABLE.search(event):
+            return False
+        chunk = event_data(event)
+        listed = chunk.get("choices")
+        choices = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+        progress.started |= any(_has_token(each.get("delta")) for each in choices)
+        progress.complete |= any(each.get("finish_reason") for each in choices)
+        progress.failed |= bool(chunk.get("error"))
+        progress.usage = read_usage(chunk, "prompt_tokens") or progress.usage
+        return bool(chunk.get("usage")) and not choices
 
     def error(self, error: WinnowError) -> bytes:
         return jsonio.dumps({"error": error_details(error)})
@@ -102,24 +112,60 @@ class Chat(Wire):
         return b"data: %b\n\n" % self.error(error)
 
 
+def error_details(error: WinnowError) -> Json:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+
+
+def read_usage(reply: Json, total: str) -> Usage | None:
+    """`total` names the prompt's count. DeepSeek and litellm have fields of their own for the cache."""
+    usage: Any = reply.get("usage")
+    prompt = counted(usage, total)
+    if not prompt:
+        return None
+    details = f"{total}_details"
+    cached = counted(usage, details, "cached_tokens")
+    if cached is None:
+        cached = counted(usage, "prompt_cache_hit_tokens")
+    written = counted(usage, details, "cache_write_tokens")
+    if written is None:
+        written = counted(usage, "cache_creation_input_tokens")
+    written_long = counted(usage, details, "cache_creation_token_details", "ephemeral_1h_input_tokens")
+    tier = reply.get("service_tier")
+    return Usage(prompt, cached, written, usage, written_long, tier if isinstance(tier, str) else None)
+
+
 def _message(source: bytes, param: str) -> WireMessage:
     value = read_object(source, param)
-    role, builder = choice(value.get("role"), _ROLES, f"{param}.role"), MessageBuilder()
+    role = choice(value.get("role"), _ROLES, f"{param}.role")
+    name = optional(value.get("name"), str, f"{param}.name") or ""
+    builder = MessageBuilder()
     if "thinking_blocks" in value:
-        builder.read(optional(value["thinking_blocks"], list, f"{param}.thinking_blocks"), f"{param}.thinking_blocks")
+        where = f"{param}.thinking_blocks"
+        builder.read(optional(value["thinking_blocks"], list, where), where)
     builder.read(value.get("content"), f"{param}.content")
     if role == "assistant":
-        # litellm gives the text of the thinking blocks here too.
-        builder.unseen = builder.unseen or [value[name] for name in _REASONING if isinstance(value.get(name), str)][:1]
-        for place, call in enumerate(optional(value.get("tool_calls"), list, f"{param}.tool_calls") or []):
-            _read_call(builder, call, f"{param}.tool_calls[{place}]")
-        if value.get("function_call"):
-            _read_call(builder, {"function": value["function_call"]}, f"{param}.function_call")
+        _read_reply(builder, value, param)
     builder.marks += marks_of(value)
-    name = optional(value.get("name"), str, f"{param}.name") or ""
+
+    more: Json = {}
     if role == "tool":
-        return builder.build(WireMessage, role, source, name, call_id=str(value.get("tool_call_id") or ""))
-    return builder.build(WireMessage, role, source, name)
+        more["call_id"] = str(value.get("tool_call_id") or "")
+        more["editable"] = not builder.loads
+    markable = _markable(value)
+    if markable != MARK_FIELDS:
+        more["markable"] = markable
+    return builder.build(WireMessage, role, source, name, **more)
+
+
+def _read_reply(builder: MessageBuilder, message: Json, param: str) -> None:
+    # litellm gives the text of the thinking blocks under these names too.
+    if not builder.unseen:
+        builder.unseen = [message[name] for name in _REASONING if isinstance(message.get(name), str)][:1]
+    for place, call in enumerate(optional(message.get("tool_calls"), list, f"{param}.tool_calls") or []):
+        _read_call(builder, call, f"{param}.tool_calls[{place}]")
+    if message.get("function_call"):
+        _read_call(builder, {"function": message["function_call"]}, f"{param}.function_call")
 
 
 def _read_call(builder: MessageBuilder, value: object, param: str) -> None:
@@ -131,30 +177,43 @@ def _read_call(builder: MessageBuilder, value: object, param: str) -> None:
     builder.marks += marks_of(call)
 
 
-def _write(request: Request, kept: Sequence[int], changes: Mapping[int, Change]) -> dict[str, bytes]:
+def _markable(message: Json) -> tuple[MarkField, ...]:
+    """OpenAI takes a mark only on a part of the content. litellm reads Anthropic's from a call or a result too."""
+    if message.get("clear_at"):
+        return ()
+    if message.get("content") and message["role"] != "function":
+        return MARK_FIELDS
+    return (ANTHROPIC,) if message.get("tool_calls") or message["role"] in ("tool", "function") else ()
+
+
+def _write(request: Request, kept: Sequence[int], edits: Mapping[int, WireEdit]) -> dict[str, bytes]:
     messages = request.messages
-    sources = [_changed(messages[i], changes[i]) if i in changes else messages[i].source for i in kept]
+    sources = [_edited(messages[i], edits[i]) if i in edits else messages[i].source for i in kept]
     return {"messages": jsonio.join_array(sources)}
 
 
-def _changed(piece: WireMessage, change: Change) -> bytes:
-    message = jsonio.loads(piece.source)
-    if change.strip_thinking:
-        message.pop("thinking_blocks", None)
-        if isinstance(message.get("content"), list):
-            message["content"] = thinking.stripped(message["content"]) or ""
-    if change.edit:
-        message["content"] = edited(message.get("content"), change.edit)
-    return jsonio.dumps(message | _marking(piece, message, change.mark) if change.mark else message)
+def _edited(message: WireMessage, edit: WireEdit) -> bytes:
+    value = jsonio.loads(message.source)
+    is_result = message.role == "tool"
+    if edit.strip_thinking:
+        value.pop("thinking_blocks", None)
+        if isinstance(value.get("content"), list):
+            value["content"] = thinking.stripped(value["content"]) or ""
+    if edit.changes_text:
+        value["content"] = edited(value.get("content"), edit, is_result=is_result)
+    if edit.mark:
+        _mark(value, edit.mark, is_result)
+    return jsonio.dumps(value)
 
 
-def _marking(piece: WireMessage, message: Json, mark: Mark) -> Json:
+def _mark(message: Json, mark: Mark, is_result: bool) -> None:
     """On whatever becomes the message's last block at the provider."""
-    if mark.field == ANTHROPIC and piece.role == "tool":
-        return {mark.field: mark.value}
-    if mark.field == ANTHROPIC and piece.calls and message.get("tool_calls"):
-        return {"tool_calls": marked(message["tool_calls"], mark)}
-    return {"content": marked(parts(message.get("content")), mark) or message.get("content")}
+    if mark.field == ANTHROPIC and is_result:
+        message[mark.field] = mark.value
+    elif mark.field == ANTHROPIC and message["role"] == "assistant" and message.get("tool_calls"):
+        message["tool_calls"] = marked(message["tool_calls"], mark)
+    elif message.get("content"):
+        message["content"] = marked(parts(message["content"]), mark)
 
 
 def _has_token(delta: Any) -> bool:

@@ -1,33 +1,40 @@
-"""A message's content, which in every API is a string or a list of typed parts: reading it, and editing it."""
+"""Reading a message's content, which in every API is a string or a list of typed parts."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
 from gateway import jsonio
 from gateway.apis import attachments
-from gateway.apis.base import Json, Mark, WireMessage
-from gateway.apis.caching import FIELDS, marks_of
+from gateway.apis.base import MARK_FIELDS, Json, Mark, WireMessage
+from gateway.apis.caching import marks_of
 from gateway.apis.fields import expect, optional
 from gateway.apis.thinking import BLOCKS as THINKING
-from gateway.conversation import Attachment, Call, Edit, Role
+from gateway.conversation import Attachment, Call, Role
 from gateway.state.memory import Allowance
 
-P = TypeVar("P", bound=WireMessage)
+M = TypeVar("M", bound=WireMessage)
 
 # The APIs together remember about this much of the messages they have read, and read none of those again.
 REMEMBERED = Allowance(24 * 2**20)
 
+# Types of parts. Those with text give the field that holds it.
 _TEXTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _IMAGES = {"image_url", "input_image", "image", "computer_screenshot"}
 _AUDIO = {"input_audio", "audio_url"}
 _FILES = {"file", "input_file", "document", "video_url", "input_video"}
-# What an excerpt stands in for. Calls, thinking and the like have to stay.
-_CONTENT = {*_TEXTS, *_IMAGES, *_AUDIO, *_FILES, "search_result"}
-_LASTING = ("tool_reference", "tool_search_tool_result")
+_CITABLE = {"document", "search_result"}
+# What an edit's text stands in for. Calls, thinking and the like have to stay.
+REPLACEABLE = {*_TEXTS, *_IMAGES, *_AUDIO, *_FILES, *_CITABLE}
+
 _LOCATIONS = ("data", "file_data", "url", "image_url", "file_url", "file_id")
-_OPAQUE = {"type", "id", "call_id", "tool_use_id", "status", "signature", "data", "encrypted_content", *FIELDS}
+_POSITIONS = {"document_index", "search_result_index"}
+_OPAQUE = {"type", "id", "call_id", "tool_use_id", "status", "signature", "data", "encrypted_content", *MARK_FIELDS}
+# Claude Code opens its system prompt with this, and may change it on every request. Anthropic's cache is reported to
+# ignore it. Where a provider's does not, the ledger learns that from the usage.
+_BILLING = re.compile(r"x-anthropic-billing-header:(?: ?[\w-]+=[^;\s]*;?)*\s*")
 
 
 @dataclass(slots=True)
@@ -39,8 +46,11 @@ class MessageBuilder:
     media: list[Attachment] = field(default_factory=list)
     unseen: list[str] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
+    loads: list[str] = field(default_factory=list)
     signed: bool = False
     lasting: bool = False
+    citable: bool = False
+    cites: bool = False
 
     def read(self, content: object, param: str) -> "MessageBuilder":
         if isinstance(content, list):
@@ -53,40 +63,90 @@ class MessageBuilder:
     def read_part(self, value: object, param: str) -> None:
         part, kind = typed(value, param)
         self.marks += marks_of(part)
-        self.lasting |= kind in _LASTING or _may_be_cited(part)
+        if kind in _TEXTS:
+            name = _TEXTS[kind]
+            self.texts.append(expect(part.get(name), str, f"{param}.{name}"))
+            self.cites |= "citations" in part and _cites_by_position(part["citations"])
+        elif kind in REPLACEABLE:
+            self._read_attached(part, kind)
+        elif kind == "tool_use":
+            name = expect(part.get("name"), str, f"{param}.name")
+            self.call(name, part.get("input"), part.get("id"))
+        else:
+            self._read_other(part, kind)
+
+    def call(self, name: str, arguments: object, call_id: object) -> None:
+        self.calls.append(Call(name, _spelled(arguments), str(call_id or "")))
+
+    def build(self, cls: type[M], role: Role, source: bytes, name: str = "", **more: Any) -> M:
+        """`more` has further fields of `cls`."""
+        texts = _without_billing(self.texts) if role == "system" else self.texts
+        calls = self.calls
+        unseen = self.unseen
+        if calls and role != "assistant":
+            # Calls open a round only in the assistant's own message. Elsewhere they merely take room.
+            unseen = [*unseen, *(f"{call.name} {call.arguments}" for call in calls)]
+            calls = []
+        message = cls.of(
+            role,
+            "\n".join(texts),
+            calls=calls,
+            attachments=self.media,
+            name=name,
+            unseen="\n".join(unseen),
+            source=source,
+        )
+        found: Json = {
+            "marks": tuple(self.marks),
+            "loads": tuple(self.loads),
+            "signed": self.signed,
+            "lasting": self.lasting or bool(self.loads),
+            "citable": self.citable,
+            "cites": self.cites,
+        }
+        if more or any(found.values()):
+            message = replace(message, **found, **more)
+        return cast("M", message)
+
+    def _read_attached(self, part: Json, kind: str) -> None:
+        # Anthropic describes it under `source`, chat under the name of its type, and Responses in the part itself.
         inner = part.get("source", part.get(kind))
         details = {**part, **inner} if isinstance(inner, dict) else {"url": inner, **part}
-        if kind in _TEXTS:
-            self.texts.append(expect(part.get(_TEXTS[kind]), str, f"{param}.{_TEXTS[kind]}"))
-        elif kind in _IMAGES:
+        if kind in _CITABLE:
+            self._note_citable(part)
+        if kind in _IMAGES:
             self.media.append(attachments.image(_location(details), details.get("detail")))
         elif kind in _AUDIO:
             self.media.append(attachments.audio(_location(details)))
         elif kind == "search_result" or (kind == "document" and details["type"] in ("text", "content")):
             self.texts += prose([details.get(name) for name in ("title", "context", "data", "content")])
-        elif kind in _FILES:
+        else:
             name = details.get("filename") or details.get("title") or ""
             self.media.append(attachments.file(_location(details), str(name)))
-        elif kind == "tool_use":
-            self.call(expect(part.get("name"), str, f"{param}.name"), part.get("input"), part.get("id"))
-        else:
-            self.unseen += prose(part)
-            self.signed |= kind in THINKING and bool(part.get("signature") or part.get("data"))
 
-    def call(self, name: str, arguments: object, call_id: object) -> None:
-        self.calls.append(Call(name, _spelled(arguments), str(call_id or "")))
+    def _read_other(self, part: Json, kind: str) -> None:
+        self.unseen += prose(part)
+        if kind in THINKING:
+            self.signed |= bool(part.get("signature") or part.get("data"))
+            return
+        for inner in _objects(part):
+            if inner.get("type") == "tool_reference" and kind != "tool_removal":
+                self.loads.append(str(inner.get("tool_name") or inner.get("name")))
+            elif inner.get("type") == "document":  # One that the provider fetched.
+                self._note_citable(inner)
 
-    def build(self, cls: type[P], role: Role, source: bytes, name: str = "", **more: Any) -> P:
-        # Calls open a round only in the assistant's own message. Elsewhere they merely take room.
-        calls, others = (self.calls, []) if role == "assistant" else ([], self.calls)
-        content = "\n".join(self.texts)
-        unseen = "\n".join([*self.unseen, *(f"{call.name} {call.arguments}" for call in others)])
-        made = cls.of(role, content, calls=calls, attachments=self.media, name=name, unseen=unseen, source=source)
-        if self.lasting:
-            more["lasting"] = True
-        if self.marks or self.signed or more:
-            more |= {"marks": tuple(self.marks), "signed": self.signed}
-        return replace(cast("P", made), **more) if more else cast("P", made)
+    def _note_citable(self, document: Json) -> None:
+        """The next reply may cite it, by a position that the client will look up in its own list of documents."""
+        citations = document.get("citations")
+        self.citable = True
+        self.lasting |= isinstance(citations, dict) and bool(citations.get("enabled"))
+
+
+def with_cited_sources(messages: list[M]) -> list[M]:
+    """Once a reply has cited a document by its position, every document must stay to be counted."""
+    if not any(message.cites for message in messages):
+        return messages
+    return [replace(each, lasting=True) if each.citable and not each.lasting else each for each in messages]
 
 
 def typed(value: object, param: str) -> tuple[Json, str]:
@@ -107,41 +167,28 @@ def prose(value: object) -> Iterator[str]:
             yield value
 
 
-def parts(content: Any, text_type: str = "text") -> list[Json]:
-    if isinstance(content, list):
-        return content
-    return [{"type": text_type, "text": content}] if content else []
+def _objects(value: object) -> Iterator[Json]:
+    """Every object in some JSON, however deep."""
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict):
+            yield value
+            pending += reversed(value.values())
+        elif isinstance(value, list):
+            pending += reversed(value)
 
 
-def edited(content: Any, edit: Edit, text_type: str = "text") -> str | list[Json]:
-    """A string stays one where it can, since some chat templates take nothing else."""
-    if edit.content is not None:
-        content = _replaced(content, edit.content, text_type) if isinstance(content, list) else edit.content
-    content = _prefixed(content or "", edit.before, text_type)
-    return [*parts(content, text_type), *parts(edit.after, text_type)] if edit.after else content
+def _cites_by_position(citations: object) -> bool:
+    return any(_POSITIONS & citation.keys() for citation in _objects(citations))
 
 
-def _prefixed(content: str | list[Json], text: str, text_type: str) -> str | list[Json]:
-    """Clients turn a string into a part to mark it, and back a turn later. Both must give the same prompt."""
-    if isinstance(content, str):
-        return text + content
-    if content[0]["type"] == text_type:
-        return [{**content[0], "text": text + content[0]["text"]}, *content[1:]]
-    return [*parts(text, text_type), *content]
-
-
-def _replaced(content: list[Json], text: str, text_type: str) -> list[Json]:
-    """The text takes the place of the first part that it stands for, and the mark of the last."""
-    gone = [part for part in content if part["type"] in _CONTENT]
-    marks = {mark.field: mark.value for part in gone for mark in marks_of(part)}
-    place = content.index(gone[0]) if gone else len(content)
-    rest = [part for part in content[place:] if part["type"] not in _CONTENT]
-    return [*content[:place], *({**part, **marks} for part in parts(text, text_type)), *rest]
-
-
-def _may_be_cited(part: Json) -> bool:
-    citations = part.get("citations")
-    return isinstance(citations, dict) and bool(citations.get("enabled"))
+def _without_billing(texts: list[str]) -> list[str]:
+    billing = _BILLING.match(texts[0]) if texts else None
+    if not billing:
+        return texts
+    rest = texts[0][billing.end() :]
+    return [rest, *texts[1:]] if rest else texts[1:]
 
 
 def _location(details: Json) -> str:
@@ -155,4 +202,6 @@ def _spelled(arguments: object) -> str:
         text = json.dumps(value, ensure_ascii=False)
     except (ValueError, RecursionError):
         text = ""
-    return arguments if isinstance(arguments, str) and len(arguments) > len(text) else text
+    if isinstance(arguments, str) and len(arguments) > len(text):
+        return arguments
+    return text

@@ -41,7 +41,8 @@ def setting(fields: jsonio.Fields, name: str, kind: type[T]) -> T | None:
 
 
 def choice(value: object, options: Mapping[str, T], param: str) -> T:
-    if (name := expect(value, str, param)) not in options:
+    name = expect(value, str, param)
+    if name not in options:
         raise InvalidRequest(f"Invalid value for '{param}': expected one of {', '.join(options)}.", param)
     return options[name]
 

@@ -6,21 +6,38 @@ from dataclasses import dataclass
 
 from gateway import jsonio
 from gateway.apis import attachments
-from gateway.apis.base import Json, Mark, WireMessage
-from gateway.apis.caching import ANTHROPIC, marked, marks_of
-from gateway.apis.content import REMEMBERED, MessageBuilder, edited, parts, prose
+from gateway.apis.base import ANTHROPIC, MARK_FIELDS, Json, Mark, WireMessage
+from gateway.apis.caching import marked, marks_of
+from gateway.apis.chat import ROLES
+from gateway.apis.content import REMEMBERED, MessageBuilder, prose
 from gateway.apis.fields import choice, decoded, expect, optional, read_object
-from gateway.apis.openai import ROLES
-from gateway.apis.rendering import Change
-from gateway.conversation import Edit, Role, Span
+from gateway.apis.rendering import WireEdit, edited, parts
+from gateway.apis.schemas import spelled_tools
+from gateway.conversation import Edit, MarkField, Role, Span
 from gateway.state.memory import Memo
 
 # An item's kind is a letter, so that a regular expression can find the rounds. A message has its role's initial.
-REASONING, CALL, HOSTED, OUTPUT, UNKNOWN, REFERENCE = "r", "c", "h", "t", "x", "@"
+REASONING = "r"
+CALL = "c"
+HOSTED = "h"
+OUTPUT = "t"
+UNKNOWN = "x"
+REFERENCE = "@"
+
+_KINDS = {
+    "reasoning": REASONING,
+    "item_reference": REFERENCE,
+    "mcp_approval_request": CALL,
+    "mcp_approval_response": OUTPUT,
+}
 _ROLES: dict[str, Role] = {REASONING: "assistant", CALL: "assistant", HOSTED: "assistant", OUTPUT: "tool"}
 # What the model said in one go, and the outputs of its calls. Plain replies in a row stay apart, as they would in chat.
 _ROUND = re.compile("(?<![arch])a*[rch][arch]*t*")
 _CALL_FIELDS = ("arguments", "input", "action", "actions", "operation", "code")
+# Outputs whose text can be edited: as a string or parts, as a string alone, and as each command's two streams.
+_PART_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+_STRING_OUTPUTS = ("local_shell_call_output", "apply_patch_call_output")
+_SHELL_OUTPUT = "shell_call_output"
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -28,6 +45,8 @@ class Item(WireMessage):
     """One item, or several in a row, in which case `source` has them all with commas between."""
 
     kind: str = ""
+    type: str = ""
+    """As the API names it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +73,7 @@ class ItemReader:
         kinds = "".join([item.kind for item in items])
         spans = [found.span() for found in _ROUND.finditer(kinds)]
         rounds = self._gather(items, spans)
-        if False in [each.closed for each in rounds]:
+        if not all(each.closed for each in rounds):
             spans = _widened(items, spans)
             rounds = self._gather(items, spans)
         messages: list[Item] = []
@@ -70,22 +89,49 @@ class ItemReader:
         return self._rounds.fill(runs, lambda gaps: [_round(runs[i]) for i in gaps])
 
 
-def changed(message: Item, change: Change) -> bytes:
+def edited_items(message: Item, edit: WireEdit) -> bytes:
     items = jsonio.loads(b"[%b]" % message.source)
-    if edit := change.edit:
-        # Reasoning needs the item after it, so where a reply is several messages the later ones stay, as stubs.
-        for item in filter(_holder, items):
-            item[_holder(item)] = edited(item.get(_holder(item)), edit, _text_type(item))
-            edit = Edit(content="…")
-    if change.mark:
-        items[-1] |= _marking(items[-1], change.mark)
-    return b",".join(jsonio.dumps(item) for item in items if not (change.strip_thinking and _kind(item) == REASONING))
+    if edit.changes_text:
+        holders = [item for item in items if _holder(item)]
+        for item in holders:
+            _edit(item, _part_of(edit, is_first=item is holders[0], is_last=item is holders[-1]))
+    if edit.mark:
+        _mark(items[-1], edit.mark)
+    if edit.strip_thinking:
+        items = [item for item in items if _kind(item) != REASONING]
+    return b",".join(map(jsonio.dumps, items))
+
+
+def _part_of(edit: Edit, is_first: bool, is_last: bool) -> Edit:
+    """For one of a reply's messages. Reasoning needs the item after it, so a replaced one stays, if nearly empty."""
+    after = edit.after if is_last else ""
+    if is_first:
+        return Edit(edit.before, after, edit.content)
+    return Edit(after=after, content=None if edit.content is None else "…")
+
+
+def _edit(item: Json, edit: Edit) -> None:
+    if item.get("type") != _SHELL_OUTPUT:
+        holder = _holder(item)
+        item[holder] = edited(item.get(holder), edit, _text_type(item), is_result=holder == "output")
+        return
+    commands = item["output"]
+    for command in commands:
+        own = _part_of(edit, is_first=command is commands[0], is_last=command is commands[-1])
+        command["stdout"] = edited(str(command.get("stdout") or ""), own, is_result=True)
+        if edit.content is not None:
+            command["stderr"] = ""
 
 
 def _holder(item: Json) -> str:
     """The field with the item's content, if it has content that can be edited."""
-    if _kind(item) == OUTPUT:
-        return "output" if str(item["type"]).startswith(("function", "custom", "local_shell", "apply_patch")) else ""
+    name = item.get("type")
+    if name == _SHELL_OUTPUT:
+        commands = item.get("output")
+        is_readable = isinstance(commands, list) and commands and all(isinstance(each, dict) for each in commands)
+        return "output" if is_readable else ""
+    if name in _PART_OUTPUTS or name in _STRING_OUTPUTS:
+        return "output"
     return "" if _kind(item) else "content"
 
 
@@ -93,106 +139,145 @@ def _text_type(item: Json) -> str:
     return "output_text" if item.get("role") == "assistant" else "input_text"
 
 
-def _marking(item: Json, mark: Mark) -> Json:
+def _markable(item: Json, kind: str) -> tuple[MarkField, ...]:
     """litellm reads Anthropic's mark from the item. OpenAI takes its own on input parts only."""
+    if kind in (REASONING, UNKNOWN):
+        return ()
+    is_input = item.get("type") in _PART_OUTPUTS if kind else item.get("role") != "assistant"
+    return MARK_FIELDS if is_input and item.get(_holder(item)) else (ANTHROPIC,)
+
+
+def _mark(item: Json, mark: Mark) -> None:
     if mark.field == ANTHROPIC:
-        return {} if _kind(item) in (REASONING, UNKNOWN) else {mark.field: mark.value}
-    if (holder := _holder(item)) and _text_type(item) == "input_text" and item.get(holder):
-        return {holder: marked(parts(item[holder], "input_text"), mark)}
-    return {}
+        item[mark.field] = mark.value
+        return
+    holder = _holder(item)
+    item[holder] = marked(parts(item[holder], "input_text"), mark) or item[holder]
 
 
 def _instructions(source: bytes) -> Item:
-    return (
-        MessageBuilder()
-        .read(decoded(jsonio.loads, source, "instructions"), "instructions")
-        .build(Item, "system", source, editable=False)
-    )
+    builder = MessageBuilder().read(decoded(jsonio.loads, source, "instructions"), "instructions")
+    return builder.build(Item, "system", source, editable=False, markable=())
 
 
 def _kind(item: Json) -> str:
     """Empty for a message. New tools keep coming, so calls and outputs are known by their form."""
-    name = item.get("type") or ("message" if "role" in item or "id" not in item else "item_reference")
+    name = item.get("type")
+    if not name:
+        return REFERENCE if "id" in item and "role" not in item else ""
     if name == "message":
         return ""
-    if name.endswith("_output") or name == "mcp_approval_response":
+    if name in _KINDS:
+        return _KINDS[name]
+    if name.endswith("_output"):
         return OUTPUT
-    if item.get("call_id") or name == "mcp_approval_request":
+    if item.get("call_id"):
         return CALL
-    return {"reasoning": REASONING, "item_reference": REFERENCE}.get(
-        name, HOSTED if name.endswith("_call") else UNKNOWN
-    )
+    return HOSTED if name.endswith("_call") else UNKNOWN
 
 
 def _item(source: bytes, param: str) -> Item:
-    value, builder = read_object(source, param), MessageBuilder()
+    value = read_object(source, param)
     name = optional(value.get("type"), str, f"{param}.type") or ""
     kind = _kind(value)
+    role = _ROLES.get(kind, "system") if kind else choice(value.get("role"), ROLES, f"{param}.role")
     call_id = str(value.get("call_id") or value.get("approval_request_id") or value.get("id") or "")
-    builder.lasting = name == "tool_search_output"
-    if holder := _holder(value):
-        builder.read(value.get(holder), f"{param}.{holder}")
-    elif kind == CALL:
-        own = expect(value.get("name", name), str, f"{param}.name")
-        builder.call(own, next((value[key] for key in _CALL_FIELDS if key in value), ""), call_id)
-    elif name == "computer_call_output":
-        builder.read_part(value.get("output"), f"{param}.output")
-    elif name == "image_generation_call":
-        builder.media.append(attachments.image(str(value.get("result"))))
+
+    builder = MessageBuilder()
+    if kind == CALL:
+        tool = expect(value.get("name", name), str, f"{param}.name")
+        arguments = next((value[field] for field in _CALL_FIELDS if field in value), "")
+        builder.call(tool, arguments, call_id)
     else:
-        builder.unseen += prose(value)
+        _read_content(builder, value, name, param)
     builder.marks += marks_of(value)
     # litellm gives Claude's thinking blocks, as JSON, for encrypted content.
     builder.signed = kind == REASONING and str(value.get("encrypted_content")).endswith("}]")
-    role = _ROLES.get(kind, "system") if kind else choice(value.get("role"), ROLES, f"{param}.role")
-    return builder.build(Item, role, source, kind=kind or role[0], call_id=call_id, editable=bool(holder))
+    return builder.build(
+        Item,
+        role,
+        source,
+        kind=kind or role[0],
+        type=name,
+        call_id=call_id,
+        editable=bool(_holder(value)),
+        markable=_markable(value, kind),
+    )
+
+
+def _read_content(builder: MessageBuilder, item: Json, name: str, param: str) -> None:
+    holder = _holder(item)
+    if holder and name == _SHELL_OUTPUT:
+        builder.texts += prose([[command.get("stdout"), command.get("stderr")] for command in item["output"]])
+    elif holder:
+        builder.read(item.get(holder), f"{param}.{holder}")
+    elif name == "computer_call_output":
+        builder.read_part(item.get("output"), f"{param}.output")
+    elif name == "image_generation_call":
+        builder.media.append(attachments.image(str(item.get("result"))))
+    elif isinstance(item.get("tools"), list):
+        builder.lasting = name == "tool_search_output" and bool(item["tools"])
+        builder.unseen.append(spelled_tools(item["tools"], loaded=builder.lasting))
+    else:
+        builder.unseen += prose(item)
 
 
 def _round(items: Sequence[Item]) -> Round:
     """Whatever stands between a call and its output goes with them, except that instructions always stay."""
     kinds = "".join([item.kind for item in items])
-    said = len(kinds) - len(kinds.lstrip("arch"))
-    called, answered = ({item.call_id for item in items if item.kind == kind} for kind in (CALL, OUTPUT))
+    called = {item.call_id for item in items if item.kind == CALL}
+    answered = {item.call_id for item in items if item.kind == OUTPUT}
     closed = called <= answered and not kinds.endswith(REASONING)
     if REASONING + UNKNOWN in kinds:
         return Round([_joined([item], "system") for item in items], closed)
-    rest = [
-        item if item.kind in "tsx" else _joined([item], "system" if item.kind == "u" else "tool")
-        for item in items[said:]
-    ]
-    return Round([_joined(items[:said], "assistant"), *rest], closed)
+
+    said = len(kinds) - len(kinds.lstrip("arch"))
+    messages = [_joined(items[:said], "assistant")]
+    for item in items[said:]:
+        if item.kind in (OUTPUT, UNKNOWN, "s"):
+            messages.append(item)
+        else:
+            messages.append(_joined([item], "system" if item.kind == "u" else "tool"))
+    return Round(messages, closed)
 
 
 def _joined(items: Sequence[Item], role: Role) -> Item:
     builder = MessageBuilder(
-        [item.content for item in items if item.content],
-        [call for item in items for call in item.calls],
-        [each for item in items for each in item.attachments],
-        [item.unseen for item in items if item.unseen],
-        [mark for item in items for mark in item.marks],
-        any(item.signed for item in items),
-        any(item.lasting for item in items),
+        texts=[item.content for item in items if item.content],
+        calls=[call for item in items for call in item.calls],
+        media=[each for item in items for each in item.attachments],
+        unseen=[item.unseen for item in items if item.unseen],
+        marks=[mark for item in items for mark in item.marks],
+        signed=any(item.signed for item in items),
+        lasting=any(item.lasting for item in items),
     )
-    return builder.build(
-        Item, role, b",".join(item.source for item in items), editable=any(item.editable for item in items)
-    )
+    source = b",".join(item.source for item in items)
+    # The model's own words that merely stand among the outputs are no result, to be shortened as one.
+    editable = role != "tool" and any(item.editable for item in items)
+    return builder.build(Item, role, source, type=items[-1].type, editable=editable, markable=items[-1].markable)
 
 
 def _widened(items: Sequence[Item], spans: list[Span]) -> list[Span]:
     """The rounds, each stretched to the last output of its calls and past reasoning to an unknown item after it."""
     answered = {item.call_id for item in items if item.kind == OUTPUT}
-    stops, widened, done = dict(spans), [], 0
+    stops = dict(spans)
+    widened = []
+    place = 0
     for start, stop in spans:
-        if start < done:
+        if start < place:
             continue
         waiting: set[str] = set()
-        done = start
-        while done < len(items) and (done < stop or waiting or items[done - 1].kind + items[done].kind == "rx"):
-            item, stop = items[done], max(stop, stops.get(done, 0))
+        place = start
+        while place < len(items):
+            item = items[place]
+            follows_reasoning = item.kind == UNKNOWN and items[place - 1].kind == REASONING
+            if place >= stop and not waiting and not follows_reasoning:
+                break
+            stop = max(stop, stops.get(place, 0))
             if item.kind == CALL and item.call_id in answered:
                 waiting.add(item.call_id)
             elif item.kind == OUTPUT:
                 waiting.discard(item.call_id)
-            done += 1
-        widened.append((start, done))
+            place += 1
+        widened.append((start, place))
     return widened

@@ -11,7 +11,7 @@ from gateway.apis import thinking
 from gateway.apis.asks import can_ask
 from gateway.apis.base import Json, Progress, Request, Wire, WireMessage
 from gateway.apis.caching import client_marks, marked, marks_of
-from gateway.apis.content import REMEMBERED, MessageBuilder, edited, parts, typed
+from gateway.apis.content import REMEMBERED, MessageBuilder, typed, with_cited_sources
 from gateway.apis.fields import (
     choice,
     counted,
@@ -20,13 +20,14 @@ from gateway.apis.fields import (
     expect,
     field,
     history,
+    optional,
     output_limit,
     read_body,
     read_object,
     reply_data,
     setting,
 )
-from gateway.apis.rendering import Change, rendered
+from gateway.apis.rendering import WireEdit, edited, parts, rendered
 from gateway.apis.schemas import read_schemas
 from gateway.conversation import Rewrite, Role
 from gateway.errors import ContextOverflow, WinnowError
@@ -51,12 +52,26 @@ _NOTABLE = re.compile(rb'"(?:message_(?:start|delta|stop)|error)"')
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class BlockGroup(WireMessage):
-    """Some of a message's blocks: in chat each tool result is a message of its own. `source` is the whole message."""
+    """Those of a message's blocks that chat would have as a message, such as one tool result.
+
+    Its `source` is the whole message.
+    """
 
     place: int = 0
+    """Among the message's groups."""
     count: int = 1
+    """How many groups the message has."""
     blocks: Sequence[int] | None = None
-    """None for all of them."""
+    """Their places in the message's content. None for all of them."""
+
+
+@dataclass(frozen=True, slots=True)
+class _PendingGroup:
+    role: Role
+    builder: MessageBuilder
+    blocks: list[int]
+    more: Json
+    """Further fields of the group."""
 
 
 class Messages(Wire):
@@ -64,17 +79,19 @@ class Messages(Wire):
     path = "/messages"
 
     def __init__(self) -> None:
-        self._known: Memo[bytes, list[BlockGroup]] = Memo(REMEMBERED, lambda shares: 2 * len(shares[0].source))
+        self._known: Memo[bytes, list[BlockGroup]] = Memo(REMEMBERED, lambda groups: 2 * len(groups[0].source))
         self._systems: Memo[bytes, BlockGroup] = Memo(REMEMBERED, lambda system: 2 * len(system.source))
 
     def parse(self, body: bytes) -> Request:
         fields, model = read_body(body)
         sources = history(fields, "messages")
-        shares = self._known.fill(sources, lambda gaps: [_shares(sources[i], f"messages[{i}]") for i in gaps])
+        groups = self._known.fill(sources, lambda gaps: [_groups(sources[i], f"messages[{i}]") for i in gaps])
         system = _system_source(fields)
-        messages = [*self._systems.fill(system, lambda _: [_system(system[0])]), *chain.from_iterable(shares)]
+        messages = [*self._systems.fill(system, lambda _: [_system(system[0])]), *chain.from_iterable(groups)]
         schemas = read_schemas(fields, "output_config")
-        stream, output = bool(setting(fields, "stream", bool)), output_limit(fields, "max_tokens")
+        messages = schemas.loaded_into(with_cited_sources(messages))
+        stream = bool(setting(fields, "stream", bool))
+        output = output_limit(fields, "max_tokens")
         # A thread or a compaction made from a pruned history would lose the rest of it for good.
         upstream = bool(field(fields, "thread") or field(fields, "compaction"))
         marks = client_marks(fields, messages, schemas.marks)
@@ -85,6 +102,7 @@ class Messages(Wire):
             messages=messages,
             schemas=schemas.shown,
             server_tools=schemas.server_tools,
+            service_tier=setting(fields, "service_tier", str) or "",
             stream=stream,
             output=output,
             marks=marks,
@@ -113,11 +131,14 @@ class Messages(Wire):
         if progress.started and not _NOTABLE.search(event):
             return False
         data = event_data(event)
-        kind, holder = data.get("type"), data.get("message", data)
-        progress.started |= kind == "content_block_delta" or (kind == "content_block_start" and b"tool_use" in event)
+        kind = data.get("type")
+        starts_call = kind == "content_block_start" and b"tool_use" in event
+        progress.started |= kind == "content_block_delta" or starts_call
         progress.ended |= kind == "message_stop"
         progress.failed |= kind == "error"
-        if isinstance(holder, dict) and isinstance(usage := holder.get("usage"), dict):
+        holder = data.get("message", data)
+        usage = holder.get("usage") if isinstance(holder, dict) else None
+        if isinstance(usage, dict):
             # The closing counts are running totals, and may leave out those of the prompt or give them as zero.
             known = progress.usage.reported if progress.usage else {}
             totals = known | {name: value for name, value in usage.items() if value is not None}
@@ -140,85 +161,142 @@ def _system_source(fields: jsonio.Fields) -> list[bytes]:
 
 
 def _system(source: bytes) -> BlockGroup:
-    return MessageBuilder().read(decoded(jsonio.loads, source, "system"), "system").build(BlockGroup, "system", source)
+    builder = MessageBuilder().read(decoded(jsonio.loads, source, "system"), "system")
+    return builder.build(BlockGroup, "system", source)
 
 
-def _shares(source: bytes, param: str) -> list[BlockGroup]:
-    value = read_object(source, param)
-    role, content = choice(value.get("role"), _ROLES, f"{param}.role"), value.get("content")
+def _groups(source: bytes, param: str) -> list[BlockGroup]:
+    message = read_object(source, param)
+    role = choice(message.get("role"), _ROLES, f"{param}.role")
+    content = message.get("content")
+    if role == "system":
+        return [_system_message(message, source, param)]
     if not isinstance(content, list):
-        return [MessageBuilder([expect(content, str, f"{param}.content")]).build(BlockGroup, role, source)]
-    apart: list[tuple[Role, MessageBuilder, list[int], Json]] = []
-    rest, others = MessageBuilder(), []
+        builder = MessageBuilder([expect(content, str, f"{param}.content")])
+        return [builder.build(BlockGroup, role, source)]
+
+    pending = _split(role, content, f"{param}.content")
+    groups = []
+    for place, each in enumerate(pending):
+        position: Json = {"place": place, "count": len(pending), "blocks": each.blocks} if len(pending) > 1 else {}
+        groups.append(each.builder.build(BlockGroup, each.role, source, **each.more, **position))
+    return groups
+
+
+def _system_message(message: Json, source: bytes, param: str) -> BlockGroup:
+    """One in mid-list. It may have an `output_config` and no content."""
+    content = message.get("content")
+    if optional(message.get("output_config"), dict, f"{param}.output_config") is None and content is None:
+        expect(content, str, f"{param}.content")
+    builder = MessageBuilder().read(content, f"{param}.content")
+    if content and not message.get("clear_at"):
+        return builder.build(BlockGroup, "system", source)
+    return builder.build(BlockGroup, "system", source, markable=())
+
+
+def _split(role: Role, content: list[Json], param: str) -> list[_PendingGroup]:
+    """Each tool result and each standing block by itself, and then all the other blocks together."""
+    groups = []
+    rest = MessageBuilder()
+    rest_places = []
     for place, each in enumerate(content):
-        where = f"{param}.content[{place}]"
+        where = f"{param}[{place}]"
         block, kind = typed(each, where)
         if kind == "tool_result":
-            result = MessageBuilder().read(block.get("content"), f"{where}.content")
-            result.marks += marks_of(block)
-            apart.append(("tool", result, [place], _result_fields(block, result)))
+            groups.append(_result(block, place, where))
         elif kind in _STANDING:
-            apart.append(("system", MessageBuilder().read([block], where), [place], {"editable": False}))
+            builder = MessageBuilder()
+            builder.read_part(block, where)
+            groups.append(_PendingGroup("system", builder, [place], {"editable": False}))
         else:
             rest.read_part(block, where)
-            others.append(place)
-    if others or not apart:
-        resumes = role == "assistant" and _resumes(content)
-        apart.append(("tool" if resumes else role, rest, others, {"editable": not resumes}))
-    if len(apart) == 1:
-        return [apart[0][1].build(BlockGroup, apart[0][0], source, **apart[0][3])]
-    return [
-        builder.build(BlockGroup, own, source, place=place, count=len(apart), blocks=blocks, **more)
-        for place, (own, builder, blocks, more) in enumerate(apart)
-    ]
+            rest_places.append(place)
+    if groups and not rest_places:
+        return groups
+    if role == "assistant" and _resumes(content):
+        return [*groups, _PendingGroup("tool", rest, rest_places, {"editable": False})]
+    return [*groups, _PendingGroup(role, rest, rest_places, {})]
 
 
-def _result_fields(block: Json, result: MessageBuilder) -> Json:
-    call_id = str(block.get("tool_use_id") or "")
-    return {"call_id": call_id, "running": block.get("status") == "running", "editable": not result.lasting}
+def _result(block: Json, place: int, param: str) -> _PendingGroup:
+    builder = MessageBuilder().read(block.get("content"), f"{param}.content")
+    builder.marks += marks_of(block)
+    more = {
+        "call_id": str(block.get("tool_use_id") or ""),
+        "running": block.get("status") == "running",
+        # One that loads tools holds nothing but their references.
+        "editable": not builder.loads,
+    }
+    return _PendingGroup("tool", builder, [place], more)
 
 
 def _resumes(blocks: list[Json]) -> bool:
-    """It has the result of a server's tool that an earlier message called, and so cannot be parted from that one."""
-    called = {str(block.get("id")) for block in blocks}
-    return any("tool_use_id" in block and str(block["tool_use_id"]) not in called for block in blocks)
+    """Whether they go on with a server's tool that an earlier message called, and so cannot be parted from that one.
+
+    They do if they have its result, or a call that it made, as code execution does.
+    """
+    own_ids = {str(block.get("id")) for block in blocks}
+    for block in blocks:
+        caller = block.get("caller")
+        server_call = caller.get("tool_id") if isinstance(caller, dict) else None
+        server_call = block.get("tool_use_id", server_call)
+        if server_call is not None and str(server_call) not in own_ids:
+            return True
+    return False
 
 
-def _write(request: Request, kept: Sequence[int], changes: Mapping[int, Change]) -> dict[str, bytes]:
-    shares, fields, sources = cast("Sequence[BlockGroup]", request.messages), {}, []
+def _write(request: Request, kept: Sequence[int], edits: Mapping[int, WireEdit]) -> dict[str, bytes]:
+    groups = cast("Sequence[BlockGroup]", request.messages)
+    fields = {}
     if _system_source(request.fields):
         kept = kept[1:]
-        if 0 in changes:
-            fields["system"] = jsonio.dumps(_changed(jsonio.loads(shares[0].source), changes[0]))
-    for first, group in groupby(kept, lambda index: index - shares[index].place):
-        together = list(group)
-        if len(together) == shares[first].count and changes.keys().isdisjoint(together):
-            sources.append(shares[first].source)
-        elif (message := _rebuilt([(shares[index], changes.get(index)) for index in together]))["content"]:
-            sources.append(jsonio.dumps(message))
+        if 0 in edits:
+            fields["system"] = jsonio.dumps(_edited(jsonio.loads(groups[0].source), edits[0]))
+    sources = []
+    follows_system = False
+    for first, of_one_message in groupby(kept, lambda index: index - groups[index].place):
+        indexes = list(of_one_message)
+        if len(indexes) == groups[first].count and edits.keys().isdisjoint(indexes):
+            sources.append(groups[first].source)
+        else:
+            message = _rebuilt([(groups[index], edits.get(index)) for index in indexes])
+            # A reply of nothing but stripped thinking is left out, unless a system message needs a reply after it.
+            if message["content"] or follows_system:
+                sources.append(jsonio.dumps({**message, "content": message["content"] or "…"}))
+        follows_system = groups[first].role == "system"
     return {**fields, "messages": jsonio.join_array(sources)}
 
 
-def _rebuilt(shares: list[tuple[BlockGroup, Change | None]]) -> Json:
-    message = jsonio.loads(shares[0][0].source)
-    content, contents = message["content"], []
-    for share, change in shares:
-        own = content if share.blocks is None else [content[place] for place in share.blocks]
-        contents.append(_changed(own, change) if change else own)
-    return {**message, "content": contents[0] if len(contents) == 1 else list(chain.from_iterable(contents))}
+def _rebuilt(groups: list[tuple[BlockGroup, WireEdit | None]]) -> Json:
+    message = jsonio.loads(groups[0][0].source)
+    whole = message.get("content")
+    contents = []
+    for group, edit in groups:
+        content = whole if group.blocks is None else [whole[place] for place in group.blocks]
+        contents.append(_edited(content, edit) if edit else content)
+    if len(contents) == 1:
+        return {**message, "content": contents[0]}
+    return {**message, "content": [block for content in contents for block in parts(content)]}
 
 
-def _changed(content: Any, change: Change) -> Any:
-    if change.strip_thinking:
+def _edited(content: Any, edit: WireEdit) -> Any:
+    if edit.strip_thinking:
         content = thinking.stripped(content)
-    if change.edit and content and isinstance(content, list) and content[0]["type"] == "tool_result":
-        content = [{**content[0], "content": edited(content[0].get("content"), change.edit)}]
-    elif change.edit:
-        content = edited(content, change.edit)
-    return (marked(parts(content), change.mark) or content) if change.mark else content
+    is_result = isinstance(content, list) and content and content[0]["type"] == "tool_result"
+    if edit.changes_text and is_result:
+        [result] = content
+        content = [{**result, "content": edited(result.get("content"), edit, is_result=True)}]
+    elif edit.changes_text:
+        content = edited(content, edit)
+    if edit.mark and content:
+        content = marked(parts(content), edit.mark)
+    return content
 
 
 def _usage(usage: Any) -> Usage | None:
-    cached, written = counted(usage, "cache_read_input_tokens"), counted(usage, "cache_creation_input_tokens")
+    cached = counted(usage, "cache_read_input_tokens")
+    written = counted(usage, "cache_creation_input_tokens")
     prompt = (counted(usage, "input_tokens") or 0) + (cached or 0) + (written or 0)
-    return Usage(prompt, cached, written, usage) if prompt else None
+    if not prompt:
+        return None
+    return Usage(prompt, cached, written, usage, counted(usage, "cache_creation", "ephemeral_1h_input_tokens"))

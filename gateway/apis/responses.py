@@ -9,10 +9,10 @@ from gateway.apis import thinking
 from gateway.apis.asks import can_ask
 from gateway.apis.base import Progress, Request, Wire
 from gateway.apis.caching import client_marks
+from gateway.apis.chat import error_details, read_usage
 from gateway.apis.fields import event_data, field, history, output_limit, read_body, reply_data, setting
-from gateway.apis.items import UNKNOWN, Item, ItemReader, changed
-from gateway.apis.openai import error_details, read_usage
-from gateway.apis.rendering import Change, rendered
+from gateway.apis.items import Item, ItemReader, edited_items
+from gateway.apis.rendering import WireEdit, rendered
 from gateway.apis.schemas import read_schemas
 from gateway.conversation import Rewrite
 from gateway.errors import WinnowError
@@ -41,9 +41,10 @@ class Responses(Wire):
         # With no input at all, it comes from a prompt that the provider stores.
         upstream = upstream or references or not listed
         schemas = read_schemas(fields, "text")
-        stream, output = bool(setting(fields, "stream", bool)), output_limit(fields, "max_output_tokens")
+        stream = bool(setting(fields, "stream", bool))
+        output = output_limit(fields, "max_output_tokens")
         marks = client_marks(fields, messages, schemas.marks)
-        compacts = bool(listed) and listed[-1].kind == UNKNOWN and b'"compaction_trigger"' in listed[-1].source
+        compacts = bool(listed) and listed[-1].type == "compaction_trigger"
         return Request(
             body=body,
             fields=fields,
@@ -51,6 +52,7 @@ class Responses(Wire):
             messages=messages,
             schemas=schemas.shown,
             server_tools=schemas.server_tools,
+            service_tier=setting(fields, "service_tier", str) or "",
             stream=stream,
             output=output,
             marks=marks,
@@ -66,7 +68,7 @@ class Responses(Wire):
         return thinking.mend(request, rewrite, refusal)
 
     def usage(self, reply: bytes) -> Usage | None:
-        return read_usage(reply_data(reply).get("usage"), "input_tokens")
+        return read_usage(reply_data(reply), "input_tokens")
 
     def follow(self, event: bytes, progress: Progress) -> bool:
         if progress.started and not _NOTABLE.search(event):
@@ -76,8 +78,9 @@ class Responses(Wire):
         progress.started |= kind.endswith((".delta", ".output_item.done"))
         progress.ended |= kind in _ENDINGS
         progress.failed |= kind in _FAILURES or bool(data.get("error"))
-        if isinstance(response := data.get("response"), dict):
-            progress.usage = read_usage(response.get("usage"), "input_tokens") or progress.usage
+        response = data.get("response")
+        if isinstance(response, dict):
+            progress.usage = read_usage(response, "input_tokens") or progress.usage
         return False
 
     def error(self, error: WinnowError) -> bytes:
@@ -109,7 +112,8 @@ def _instructions(fields: jsonio.Fields) -> list[bytes]:
     return [] if source in (b"null", b'""') else [source]
 
 
-def _write(request: Request, kept: Sequence[int], changes: Mapping[int, Change]) -> dict[str, bytes]:
-    items, listed = cast("Sequence[Item]", request.messages), kept[len(_instructions(request.fields)) :]
-    sources = [changed(items[i], changes[i]) if i in changes else items[i].source for i in listed]
+def _write(request: Request, kept: Sequence[int], edits: Mapping[int, WireEdit]) -> dict[str, bytes]:
+    items = cast("Sequence[Item]", request.messages)
+    listed = kept[1:] if _instructions(request.fields) else kept
+    sources = [edited_items(items[i], edits[i]) if i in edits else items[i].source for i in listed]
     return {"input": jsonio.join_array(filter(None, sources))}

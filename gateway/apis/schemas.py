@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from gateway import jsonio
-from gateway.apis.base import Json, Mark
-from gateway.apis.caching import FIELDS, marks_of
+from gateway.apis.base import MARK_FIELDS, Json, Mark
+from gateway.apis.caching import marks_of
+from gateway.apis.content import M
 from gateway.apis.fields import decoded, expect, optional
+from gateway.conversation import digest
 from gateway.state.memory import Memo
 
 # How the types of the tools that a client runs begin. The provider is taken to run any other, as new ones keep coming.
@@ -34,6 +36,23 @@ class Schemas:
     """By name, the JSON of each tool that takes room only once a message has loaded it."""
     marks: Sequence[Mark] = ()
     server_tools: bool = False
+
+    def loaded_into(self, messages: list[M]) -> list[M]:
+        """The messages, with each deferred tool counted in the first that loads it, which is where it takes room."""
+        if not self.deferred:
+            return messages
+        waiting = dict(self.deferred)
+        return [_with_tools(message, waiting) if message.loads else message for message in messages]
+
+
+def _with_tools(message: M, waiting: dict[str, str]) -> M:
+    tools = "".join(waiting.pop(name, "") for name in message.loads)
+    return replace(message, unseen=message.unseen + tools, key=digest(message.key, tools.encode()))
+
+
+def spelled_tools(tools: list[object], loaded: bool) -> str:
+    """Of tools that a message defines. `loaded` says that the message brings in even those marked as deferred."""
+    return jsonio.dumps(tools if loaded else _undeferred(tools)).decode()
 
 
 def _weight(tools: Schemas) -> int:
@@ -83,7 +102,17 @@ def _as_in_chat(tool: Json) -> Json:
     if parameters is not None:
         function = {"name": tool.get("name"), "description": tool.get("description") or "", "parameters": parameters}
         return {"type": "function", "function": function}
-    shown = {name: value for name, value in tool.items() if name not in (*FIELDS, "function")}
-    if isinstance(shown.get("tools"), list):  # A namespace.
-        shown["tools"] = [member for member in shown["tools"] if not _is_deferred(member)]
-    return shown
+    shown = {name: value for name, value in tool.items() if name not in (*MARK_FIELDS, "function")}
+    return _without_deferred_members(shown)
+
+
+def _undeferred(tools: list[object]) -> list[object]:
+    shown = [tool for tool in tools if not _is_deferred(tool)]
+    return [_without_deferred_members(tool) if isinstance(tool, dict) else tool for tool in shown]
+
+
+def _without_deferred_members(tool: Json) -> Json:
+    members = tool.get("tools")  # A namespace has them.
+    if not isinstance(members, list):
+        return tool
+    return {**tool, "tools": [member for member in members if not _is_deferred(member)]}

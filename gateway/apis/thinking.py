@@ -33,13 +33,14 @@ class Treatment:
 
 
 def treatment(request: Request, rewrite: Rewrite | None, model: str) -> Treatment:
-    if not (rewrite or request.remedy) or not request.signed:
+    if not _may_be_stale(request, rewrite):
         return Treatment()
     setting = field(request.fields, "thinking")
     if setting is None and not (request.remedy or _THINKS_UNASKED.search(model)):
         return Treatment()
     setting = setting or {"type": "adaptive"}
-    if request.remedy == "strip" or not isinstance(setting, dict) or setting.get("type") not in ("enabled", "adaptive"):
+    can_drop = isinstance(setting, dict) and setting.get("type") in ("enabled", "adaptive")
+    if request.remedy == "strip" or not can_drop:
         return Treatment(strip=True)
     return Treatment({**setting, "block_binding": {"prefix_mismatch_behavior": "drop_block"}})
 
@@ -48,14 +49,20 @@ def mend(request: Request, rewrite: Rewrite | None, refusal: bytes) -> Request |
     """A request that goes whole can fail too, on thinking that was done while its conversation was cut."""
     if request.remedy == "strip" or not request.signed:
         return None
-    asked_to_drop = treatment(request, rewrite, request.model).setting
     if _MISMATCH not in refusal:
-        return (
-            replace(request, remedy="strip") if (rewrite or request.remedy) and _UNSUPPORTED.search(refusal) else None
-        )
-    if not rewrite and b'"error"' in bytes(request.fields.get("thinking", b"")):
-        return None  # The client has asked to be told.
-    return replace(request, remedy="strip" if asked_to_drop or request.remedy else "drop_block")
+        cannot_drop = _may_be_stale(request, rewrite) and _UNSUPPORTED.search(refusal)
+        return replace(request, remedy="strip") if cannot_drop else None
+    client_asked_to_be_told = b'"error"' in bytes(request.fields.get("thinking", b""))
+    if client_asked_to_be_told and not _may_be_stale(request, rewrite):
+        return None
+    tried_dropping = request.remedy or treatment(request, rewrite, request.model).setting
+    return replace(request, remedy="strip" if tried_dropping else "drop_block")
+
+
+def _may_be_stale(request: Request, rewrite: Rewrite | None) -> bool:
+    """Whether Winnow may have changed what a signature covers."""
+    changed = rewrite is not None
+    return (changed or request.remedy is not None) and request.signed
 
 
 def stripped(parts: list[Json]) -> list[Json]:
