@@ -50,6 +50,8 @@ class Options:
     time: float = 0.0
     answers_asks: bool = False
     """The caller will send the request again if the model asks for what it lacks."""
+    prunes_stored: bool = True
+    """False keeps a stored response's prompt whole even where the client has been seen to resend its history."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,10 @@ class Engine:
         """Loads the policy's models, once. Raises ConfigError with the fix if one is missing."""
         self._components.load(policy)
 
+    def use_remote(self, remote: RemoteModels) -> None:
+        """For when the routes to remote models have changed."""
+        self._components.use_remote(remote)
+
     def warm(self) -> None:
         """Loads what the light components need, which otherwise the first long request would wait for."""
         self._analyser.describe(["warm"])
@@ -108,16 +114,27 @@ class Engine:
         lineage = None
         ledger = _ledger(request, options, conversation)
         model = ledger.model
-        if model.cache and conversation.total >= model.cache.minimum / 2 and len(conversation) > conversation.head:
+        resent = False
+        cacheable = model.cache and conversation.total >= model.cache.minimum / 2
+        if (cacheable or request.stored) and len(conversation) > conversation.head:
             lineage = Lineage(conversation, digest(options.scope, policy.fingerprint), request.schemas)
-            if precedent := lineage.find(self._accounts.get):
+            precedent = lineage.find(self._accounts.get)
+            # An opening message alone is no proof: any request of one message is taken for its precedent.
+            resent = precedent is not None and precedent.length > conversation.head + 1
+            if precedent and cacheable:
                 ledger = replace(ledger, precedent=precedent, age=options.time - precedent.account.time)
             if ledger.in_doubt:
                 ledger = replace(ledger, pauses=self._pauses.get(options.scope) or ())
         if request.history_upstream:
             whole = Decision(Plan.whole(conversation, "history is upstream"))
             return Pruned(request, options, conversation, whole, None, ledger, None)
-        decision = ALGORITHMS[policy.algorithm](self._context(request, options, ledger, analyses))
+        context = self._context(request, options, ledger, analyses)
+        # A client that goes on from a stored response by its id has only what the provider was sent.
+        needed_whole = request.stored and not (resent and options.prunes_stored)
+        if needed_whole and conversation.total <= context.limit:
+            decision = Decision(Plan.whole(conversation, "the provider stores this response"))
+        else:
+            decision = ALGORITHMS[policy.algorithm](context)
         plan = decision.plan
         marks = [] if policy.algorithm == "off" else ledger.breakpoints(plan, steady=policy.algorithm == "auto")
         # Thinking that was signed under an earlier cut needs the same care when the messages go whole.

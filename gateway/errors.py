@@ -29,6 +29,10 @@ class ContextOverflow(InvalidRequest):
     code = "context_length_exceeded"
 
 
+class PrunedResponse(InvalidRequest):
+    code = "previous_response_not_found"
+
+
 class UnknownModel(InvalidRequest):
     status = 404
     code = "model_not_found"

@@ -66,6 +66,8 @@ class Request:
     marks: Marks = Marks()
     history_upstream: bool = False
     """The provider holds or rewrites the history, so the messages go as they came."""
+    stored: bool = False
+    """The provider keeps the prompt with its response, and the client may go on from that by its id."""
     hides_usage: bool = False
     """Its stream would report no usage unless Winnow asked."""
     can_ask: bool = True

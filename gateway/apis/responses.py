@@ -58,6 +58,7 @@ class Responses(Wire):
             marks=marks,
             can_ask=can_ask(fields, messages, output, schemas.server_tools),
             history_upstream=upstream,
+            stored=field(fields, "store") is not False and not compacts,
             compacts=compacts,
         )
 

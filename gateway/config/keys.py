@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gateway.errors import ConfigError
@@ -34,10 +35,10 @@ class Keys:
         return found
 
 
-def client_keys() -> Keys:
+def client_keys(environment: Mapping[str, str] = os.environ) -> Keys:
     """`alice=KEY,bob=KEY`. A name may have several keys, so that one can be replaced without a pause."""
     hashes: dict[bytes, str] = {}
-    entries = filter(None, map(str.strip, re.split("[,\n]", os.environ.get(CLIENTS_VARIABLE, ""))))
+    entries = filter(None, map(str.strip, re.split("[,\n]", environment.get(CLIENTS_VARIABLE, ""))))
     for place, entry in enumerate(entries, 1):
         # By its place, since what looks like a name may be the key.
         where = f"{CLIENTS_VARIABLE}, entry {place}"
@@ -49,8 +50,8 @@ def client_keys() -> Keys:
     return Keys(tuple(hashes.items()))
 
 
-def admin_key() -> Keys:
-    key = os.environ.get(ADMIN_VARIABLE, "").strip()
+def admin_key(environment: Mapping[str, str] = os.environ) -> Keys:
+    key = environment.get(ADMIN_VARIABLE, "").strip()
     return Keys(((_checked(key, ADMIN_VARIABLE), "admin"),) if key else ())
 
 

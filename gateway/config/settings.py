@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -81,7 +81,6 @@ class Config:
     """The policies that the file refers to. Their components are loaded at start."""
     store: StoreSettings
     audit: AuditSettings
-    _resolve: Callable[[str], Target | None] = field(repr=False)
     client_keys: Keys = field(default_factory=client_keys)
     admin_key: Keys = field(default_factory=admin_key)
 
@@ -89,6 +88,10 @@ class Config:
     def holds_keys(self) -> bool:
         """Whoever can use such a gateway spends its operator's money."""
         return any(route.holds_key for route in self.routes.values())
+
+    @cached_property
+    def _resolve(self) -> Callable[[str], Target | None]:
+        return lru_cache(1024)(partial(resolve, self.routes))
 
     def target(self, model: str) -> Target:
         if len(model) <= MAX_MODEL_NAME and (target := self._resolve(model)):
@@ -143,5 +146,4 @@ def load_config(path: Path | None = None) -> Config:
         routes[name] = route.model_copy(update={"policy": admit(route.policy, key)})
     defaults = file.defaults.model_copy(update={"policy": admit(file.defaults.policy, "defaults.policy")})
     in_use = frozenset([*(r.policy for r in routes.values()), *(admit(name, "policies") for name in file.policies)])
-    resolver = lru_cache(1024)(partial(resolve, routes))
-    return Config(path, defaults, routes, policies, in_use, file.store, file.audit, resolver)
+    return Config(path, defaults, routes, policies, in_use, file.store, file.audit)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from fastapi import FastAPI, Request, Response
 from fastapi.exception_handlers import http_exception_handler
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from gateway.apis import CHAT
@@ -13,6 +14,7 @@ from gateway.errors import NotFound, Unauthorised, WinnowError
 from gateway.proxy import monitoring
 from gateway.proxy.handler import Handler
 from gateway.proxy.incoming import PREFIX, Incoming, read_headers
+from gateway.proxy.reloading import Reload
 from gateway.proxy.services import Services, open_services
 
 # Makes a browser ask for the key, and send it with the dashboard's own requests.
@@ -24,18 +26,36 @@ class Gateway:
 
     services: Services
 
-    def __init__(self, config: Config, address: str, workers: bool, ready: Callable[[], None]) -> None:
+    def __init__(self, config: Config, address: str, workers: bool, ready: Callable[[Reload], None]) -> None:
         self._opening = open_services(config, address, workers)
         self._ready = ready
         self._pages = _pages()
+        self._cross_origin = CORSMiddleware(
+            self._handle,
+            allow_origins=["*"],
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["*"],
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._live(receive, send)
         elif scope["raw_path"].startswith(f"{PREFIX}/".encode()):
-            await Handler(self.services, Incoming.of(scope), receive, send).run()
+            await self._api(scope, receive, send)
         else:
             await self._page(scope, receive, send)
+
+    async def _api(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A page can do nothing without a gateway key, so with keys set any origin may try. A preflight carries none.
+        if self.services.config.client_keys and any(name == b"origin" for name, _ in scope["headers"]):
+            await self._cross_origin(scope, receive, send)
+        else:
+            await self._handle(scope, receive, send)
+
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await Handler(self.services, Incoming.of(scope), receive, send).run()
 
     async def _page(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -52,7 +72,7 @@ class Gateway:
         try:
             async with self._opening as self.services:
                 self._pages.state.services = self.services
-                self._ready()
+                self._ready(self.services.reload)
                 await send({"type": "lifespan.startup.complete"})
                 await receive()
         except WinnowError as error:

@@ -40,11 +40,13 @@ from gateway.pruner import Options
 
 logger = logging.getLogger("winnow")
 
+COMPACT_PATH = f"{RESPONSES.path}/compact"
 COUNT = "count"
 PASSTHROUGH = "passthrough"
 # The audit's name for each POST that holds a conversation.
 _APIS = {
     **{wire.path: wire.name for wire in WIRES},
+    COMPACT_PATH: RESPONSES.name,
     f"{MESSAGES.path}/count_tokens": COUNT,
     f"{RESPONSES.path}/input_tokens": COUNT,
 }
@@ -58,6 +60,7 @@ class Handler:
         # A reload replaces these in `services`, and must not change a request halfway.
         self._config = services.config
         self._access = services.access
+        self._catalog = services.catalog
         self._incoming = incoming
         self._receive = receive
         self._send = send
@@ -102,12 +105,12 @@ class Handler:
     async def _converse(self, body: bytes) -> Response:
         services = self._services
         planner, planned = await self._plan(body)
-        meter = Metering(Forwarding(services.upstreams, planner.target, self._wire), planner, services.catalog)
+        meter = Metering(Forwarding(services.upstreams, planner.target, self._wire), planner, self._catalog)
         self._attempts = meter.attempts
         self._open_calls.push_async_callback(meter.close)
-        transport: Transport = Retrying(meter, planner, services.catalog)
+        transport: Transport = Retrying(meter, planner, self._catalog)
         if self._wire is RESPONSES:
-            transport = stored.Remembering(transport, services.store, self._subject.client)
+            transport = stored.Remembering(transport, self._stored(), self._subject.session, planner.target.shadow)
         return await transport.send(planned)
 
     async def _count(self, body: bytes) -> Response:
@@ -125,7 +128,7 @@ class Handler:
         passthrough.check_call(incoming)
         response_id = stored.addressed(incoming)
         if response_id:
-            model = await stored.model_of(self._services.store, self._subject.client, response_id)
+            model = await self._stored().model_of(response_id)
             named = passthrough.Named(model, lambda _: body) if model else None
             problem = "Winnow has no record of this response for you"
         else:
@@ -157,10 +160,16 @@ class Handler:
     async def _plan(self, body: bytes) -> tuple[Planner, Planned]:
         services = self._services
         request = await services.threads.sized(body, lambda: self._wire.parse(check_values(body)))
+        if self._incoming.path == COMPACT_PATH:
+            request = replace(request, compacts=True, can_ask=False, stored=False)
         session = session_of(self._incoming, request)
         self._subject = replace(self._subject, model=request.model, stream=request.stream, session=session)
         target = self._config.target(request.model)
         options = await self._options(target)
+        if self._wire is RESPONSES and request.history_upstream:
+            await self._stored().check_continuation(request)
+        elif request.stored:
+            options = replace(options, prunes_stored=await self._stored().may_prune(session))
         planner = Planner(services.pruner, services.store, services.threads, self._incoming, self._wire, target)
         planned = await planner.plan(request, options)
         self._overhead_ms = self._ms_until(planned.ready - self._waited)
@@ -173,9 +182,12 @@ class Handler:
         scope = digest(self._subject.client.encode(), target.name.encode(errors="replace"))
         # An upstream may load a model to say how large its window is. That time is no overhead of Winnow's.
         asked = time.perf_counter()
-        model = await self._services.catalog.describe(target, self._incoming.secret)
+        model = await self._catalog.describe(target, self._incoming.secret)
         self._waited = time.perf_counter() - asked
         return Options(policy, model, _budget(headers.get("x-winnow-budget"), target), scope, self._incoming.time)
+
+    def _stored(self) -> stored.StoredResponses:
+        return stored.StoredResponses(self._services.store, self._subject.client)
 
     async def _read_body(self) -> bytes:
         headers = self._incoming.headers
@@ -241,7 +253,7 @@ class Handler:
             await self._write_whole(Outcome.of(error), [JSON], self._wire.error(error))
 
     def _as_error(self, cause: Exception) -> WinnowError:
-        if isinstance(cause, TooLarge) and self._incoming.path == self._wire.path:
+        if isinstance(cause, TooLarge) and self._subject.api == self._wire.name:
             # This is the error on which clients shorten their history.
             return ContextOverflow(str(cause))
         if isinstance(cause, WinnowError):

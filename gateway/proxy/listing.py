@@ -90,6 +90,9 @@ def _expand(pattern: str, route: Route, served: list[str]) -> list[str]:
 
 
 def is_listing(incoming: Incoming) -> bool:
+    # Codex, which says its version here, reads only its own provider's kind of list.
+    if "client_version=" in incoming.query:
+        return False
     return incoming.method == "GET" and (incoming.path == PATH or incoming.path.startswith(f"{PATH}/"))
 
 

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from gateway import jsonio
 from gateway.apis.fields import decoded, setting
 from gateway.apis.limits import check_values
-from gateway.config.routes import Target
+from gateway.config.routes import DEMO, Target
 from gateway.config.settings import Config
 from gateway.errors import InvalidRequest, UnknownMethod, UnknownModel, UpgradeRefused
 from gateway.proxy.incoming import PREFIX, Incoming
@@ -55,8 +55,9 @@ def named_model(incoming: Incoming, body: bytes) -> Named | None:
 
 def unnamed_target(config: Config, incoming: Incoming, problem: str) -> Target:
     """The route that the client's header names, or the only upstream there is. A host is never guessed."""
-    hosts = {(route.base_url, route.provider, route.api_key_env) for route in config.routes.values()}
-    only = next(iter(config.routes)) if len(hosts) == 1 else None
+    routes = {name: route for name, route in config.routes.items() if route.provider != DEMO} or config.routes
+    hosts = {(route.base_url, route.provider, route.api_key_env) for route in routes.values()}
+    only = next(iter(routes)) if len(hosts) == 1 else None
     name = incoming.headers.get(ROUTE_HEADER) or only
     if name is None:
         raise UnknownModel(

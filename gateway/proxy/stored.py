@@ -1,4 +1,7 @@
-"""Responses that the provider stores. Calls about one name no model, so the model that made each is remembered."""
+"""Responses that the provider stores: later calls name one by its id, and the provider has only what was forwarded.
+
+So Winnow remembers which model made each response, and whether its prompt was pruned.
+"""
 
 import asyncio
 import re
@@ -7,8 +10,11 @@ from dataclasses import dataclass, replace
 from urllib.parse import unquote
 
 from gateway.apis import RESPONSES
+from gateway.apis.base import Request
+from gateway.apis.fields import field
 from gateway.apis.responses import response_id
 from gateway.conversation import digest
+from gateway.errors import PrunedResponse
 from gateway.proxy.calls import Batch, Response, Transport
 from gateway.proxy.incoming import Incoming
 from gateway.proxy.planner import Planned
@@ -17,8 +23,61 @@ from gateway.state.store import BufferedStore
 # As long as OpenAI keeps a response.
 TTL = 30 * 86_400
 
+# What is kept under a response's id: its model, and its session if its prompt was pruned.
+_MODEL = "response1"
+_PRUNED = "pruned1"
+# Under a session: it has tried to go on from a pruned response.
+_BY_ID = "continued1"
+
 _FOLLOW_UP = re.compile(rf"{RESPONSES.path}/(?P<id>[^/]+)(?P<action>|/cancel|/input_items)")
 _METHODS = {"": ("GET", "HEAD", "DELETE"), "/cancel": ("POST",), "/input_items": ("GET", "HEAD")}
+
+
+@dataclass(frozen=True, slots=True)
+class StoredResponses:
+    """Those of one client, so that a route's own key never fetches one client's response for another."""
+
+    store: BufferedStore
+    client: str
+
+    async def model_of(self, response: str) -> str | None:
+        return await self._get(_MODEL, response)
+
+    async def note(self, response: str, model: str, pruned_session: str | None) -> None:
+        self._put(_MODEL, response, model)
+        if pruned_session is not None:
+            self._put(_PRUNED, response, pruned_session)
+        await self.store.share()
+
+    async def check_continuation(self, request: Request) -> None:
+        """Refuses to go on from a pruned response, with the error on which clients send their history again."""
+        previous = field(request.fields, "previous_response_id")
+        session = await self._get(_PRUNED, previous) if isinstance(previous, str) else None
+        if session is None:
+            return
+        self._put(_BY_ID, session, "yes")
+        await self.store.share()
+        raise PrunedResponse(
+            "The previous response was made from a pruned history, so the provider lacks part of this conversation. "
+            "Send the whole conversation in 'input' once more, and Winnow will keep it whole from then on, as far as "
+            "the model's window and any budget allow.",
+            "previous_response_id",
+        )
+
+    async def may_prune(self, session: str | None) -> bool:
+        """Not while the store is failing, since nothing would then remember that it was done."""
+        return not (session is None or await self._get(_BY_ID, session) or self.store.failing)
+
+    async def _get(self, kind: str, name: str) -> str | None:
+        keys = [self._key(kind, name)]
+        [value] = self.store.get(keys) if self.store.local else await asyncio.to_thread(self.store.get, keys)
+        return None if value is None else value.decode()
+
+    def _put(self, kind: str, name: str, value: str) -> None:
+        self.store.put({self._key(kind, name): value.encode(errors="replace")}, TTL)
+
+    def _key(self, kind: str, name: str) -> str:
+        return f"{kind}:{digest(self.client.encode(), name.encode(errors='replace')).hex()}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,11 +85,13 @@ class Remembering:
     """Notes a response's id before the client sees it, because it may cancel at once, through any worker."""
 
     inner: Transport
-    store: BufferedStore
-    client: str
+    responses: StoredResponses
+    session: str | None
+    shadow: bool
 
     async def send(self, planned: Planned) -> Response:
         response = await self.inner.send(planned)
+        planned = response.planned or planned
         if response.stream is not None:
             return replace(response, stream=self._noting(response.stream, planned))
         await self._note(response.body, planned)
@@ -48,9 +109,9 @@ class Remembering:
         found = response_id(reply)
         if found is None:
             return False
-        model = planned.pruned.request.model
-        self.store.put({_key(self.client, found): model.encode(errors="replace")}, TTL)
-        await self.store.share()
+        pruned = planned.pruned
+        lacks_text = pruned.request.stored and not self.shadow and pruned.plan.changes(pruned.conversation)
+        await self.responses.note(found, pruned.request.model, (self.session or found) if lacks_text else None)
         return True
 
 
@@ -58,13 +119,3 @@ def addressed(incoming: Incoming) -> str | None:
     """The id of the response that a call fetches, cancels or deletes."""
     found = _FOLLOW_UP.fullmatch(unquote(incoming.path))
     return found["id"] if found and incoming.method in _METHODS[found["action"]] else None
-
-
-async def model_of(store: BufferedStore, client: str, response: str) -> str | None:
-    [model] = await asyncio.to_thread(store.get, [_key(client, response)])
-    return model.decode() if model else None
-
-
-def _key(client: str, response: str) -> str:
-    """Under the client's name, so that a route's own key never fetches one client's response for another."""
-    return f"response1:{digest(client.encode(), response.encode(errors='replace')).hex()}"

@@ -4,31 +4,27 @@ import ctypes
 import errno
 import gc
 import logging
-import math
-import multiprocessing
-import os
 import platform
-import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 
 import uvicorn
-from starlette.types import ASGIApp
-from uvicorn.supervisors.multiprocess import Multiprocess, Process
 
 from gateway.audit.sharing import shared_metrics
-from gateway.config.settings import Config, home, load_config
+from gateway.config.settings import Config, home
 from gateway.errors import ConfigError
 from gateway.proxy.access import Access
+from gateway.proxy.reloading import Reload, Settings, SettingsFiles, on_hangup, report
+from gateway.proxy.supervisor import Pipe, Supervisor, obey
 
 # Longer than the idle time of clients' pools and of load balancers, so that they close first and no request is reset.
 KEEP_ALIVE = 125
-# Seconds before a worker that does not answer its supervisor is replaced. Loading a model can hold it that long.
-WORKER_SILENCE = 60
 # While a thread works on a large request, this is what each step of a small one may wait. Python's own is 5 ms.
 SWITCH_INTERVAL = 0.0005
 # New objects between collections. At Python's own 700, one unseen history sets off a dozen.
@@ -40,16 +36,58 @@ OPEN_FILES = 65_536
 _MALLOC = {-8: 1, -3: 2**22, -1: 2**24}
 
 
-def serve(path: Path | None, host: str, port: int, workers: int) -> None:
+def serve(config_path: Path | None, keys_path: Path | None, host: str, port: int, workers: int) -> None:
     _allow_many_sockets()
-    config = load_config(path)
+    files = SettingsFiles(config_path, keys_path)
+    config = files.current.config
     listener = _listen(config, host, port)
     address, port = listener.getsockname()[:2]
     greeting = _greeting(config, address, port, workers)
-    settings = uvicorn.Config(
-        partial(_application, config.path, address, None if workers > 1 else greeting),
-        factory=True,
-        workers=workers,
+    if workers == 1:
+        _serve_alone(files, listener, greeting)
+    else:
+        with shared_metrics():
+            Supervisor(_serve_supervised, files, listener).run(workers, greeting)
+
+
+def _serve_alone(files: SettingsFiles, listener: socket.socket, greeting: str) -> None:
+    hangups: SimpleQueue[None] = SimpleQueue()
+    on_hangup(lambda: hangups.put(None))
+
+    def attend(reload: Reload) -> None:
+        print(greeting, file=sys.stderr)
+        while True:
+            hangups.get()
+            print(report(files.reload(reload)), file=sys.stderr)
+
+    _run(files.current, listener, attend, supervised=False)
+
+
+def _serve_supervised(settings: Settings, listener: socket.socket, supervisor: Pipe) -> None:
+    # A signal to the whole process group is the supervisor's to act on.
+    on_hangup(lambda: None)
+    _run(settings, listener, partial(obey, supervisor), supervised=True)
+
+
+def _run(settings: Settings, listener: socket.socket, attend: Callable[[Reload], None], supervised: bool) -> None:
+    """One worker's life. Once it is ready, `attend` runs in a thread, with the means to give it new settings."""
+    logging.basicConfig(format="winnow: %(message)s", level=logging.WARNING)
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in _MALLOC.items():
+            ctypes.CDLL(None).mallopt(option, value)
+    sys.setswitchinterval(SWITCH_INTERVAL)
+    # What is made at start stays to the end, so the collector need never look at it.
+    gc.disable()
+    from gateway.proxy.app import Gateway
+
+    def ready(reload: Reload) -> None:
+        gc.freeze()
+        gc.set_threshold(GC_THRESHOLD)
+        gc.enable()
+        threading.Thread(target=attend, args=[reload], name="settings", daemon=True).start()
+
+    options = uvicorn.Config(
+        Gateway(settings.config, listener.getsockname()[0], supervised, ready),
         lifespan="on",
         ws="none",
         log_config=None,
@@ -58,64 +96,9 @@ def serve(path: Path | None, host: str, port: int, workers: int) -> None:
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=KEEP_ALIVE,
-        timeout_worker_healthcheck=WORKER_SILENCE,
     )
-    if workers == 1:
-        with suppress(KeyboardInterrupt):
-            uvicorn.Server(settings).run([listener])
-    else:
-        with shared_metrics():
-            _Workers(settings, listener, greeting).run()
-
-
-class _Workers(Multiprocess):
-    """Starts one worker ahead of the rest, so that what stops them all is reported once."""
-
-    def __init__(self, settings: uvicorn.Config, listener: socket.socket, greeting: str) -> None:
-        super().__init__(settings, [listener])
-        self._greeting = greeting
-
-    def init_processes(self) -> None:
-        while len(self.processes) < self.processes_num:
-            self.processes.append(worker := Process(self.config, self.sockets))
-            worker.start()
-            if len(self.processes) == 1 and not worker.wait_until_ready(math.inf):
-                sys.exit(worker.exitcode)
-        print(self._greeting, file=sys.stderr)
-
-    def terminate_all(self) -> None:
-        # While any process has the port open, new connections wait there instead of being refused.
-        self.sockets[0].close()
-        super().terminate_all()
-
-
-def _stop_with(supervisor: multiprocessing.process.BaseProcess) -> None:
-    """A worker whose supervisor was killed would keep the port from the next start."""
-    supervisor.join()
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _application(path: Path, address: str, greeting: str | None) -> ASGIApp:
-    """Runs in each worker. Only a lone one has a `greeting`."""
-    logging.basicConfig(format="winnow: %(message)s", level=logging.WARNING)
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in _MALLOC.items():
-            ctypes.CDLL(None).mallopt(option, value)
-    if supervisor := multiprocessing.parent_process():
-        threading.Thread(target=_stop_with, args=[supervisor], daemon=True).start()
-    sys.setswitchinterval(SWITCH_INTERVAL)
-    # What is made at start stays to the end, so the collector need never look at it.
-    gc.disable()
-    from gateway.proxy.app import Gateway
-
-    def ready() -> None:
-        gc.freeze()
-        gc.set_threshold(GC_THRESHOLD)
-        gc.enable()
-        if greeting:
-            print(greeting, file=sys.stderr)
-
-    return Gateway(load_config(path), address, workers=not greeting, ready=ready)
+    with suppress(KeyboardInterrupt):
+        uvicorn.Server(options).run([listener])
 
 
 def _listen(config: Config, host: str, port: int) -> socket.socket:
@@ -145,8 +128,9 @@ def _greeting(config: Config, address: str, port: int, workers: int) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     reach = " on every interface" if host != address else ""
+    crew = f" with {workers} workers" if workers > 1 else ""
     return (
-        f"Winnow is listening{reach}{f' with {workers} workers' if workers > 1 else ''}. Ctrl+C stops it.\n"
+        f"Winnow is listening{reach}{crew}. Ctrl+C stops it.\n"
         f"  base URL   {url}/v1\n"
         f"  dashboard  {url}/dashboard\n"
         f"  config     {config.path}\n"

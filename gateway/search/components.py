@@ -66,16 +66,22 @@ class ComponentLoader:
         summariser = ModelSummariser(abstracts, scope) if abstracts else light.summariser
         return Components(encoder, summariser, recogniser or light.recogniser)
 
+    def use_remote(self, remote: RemoteModels) -> None:
+        """Remote models are made anew, since their routes may have changed. Local ones stay loaded."""
+        self._remote = remote
+        self._loaded = {choice: model for choice, model in list(self._loaded.items()) if choice.kind != "remote"}
+
     def _once(self, policy: Policy, choice: C, build: Callable[[C], M]) -> M | None:
         if choice.light:
             return None
         with self._loading[choice]:
-            if choice not in self._loaded:
+            loaded = self._loaded
+            if choice not in loaded:
                 try:
-                    self._loaded[choice] = build(choice)
+                    loaded[choice] = build(choice)
                 except Exception as error:
                     raise ConfigError(f"policy '{policy.name}': {_remedy(choice, error)}") from None
-        return cast("M", self._loaded[choice])
+        return cast("M", loaded[choice])
 
     def _encoder(self, choice: EncoderChoice) -> Encoder:
         if choice.kind == "remote":
