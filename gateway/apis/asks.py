@@ -52,6 +52,7 @@ class Scanner:
 
     def __init__(self, tag: str) -> None:
         name = re.escape(tag)
+        self._tag = tag
         self._starts = (f"<{tag.lower()}", f"</{tag.lower()}")
         # Unless it is well formed, it must not follow a word: `precision<recall` is a comparison.
         self._opening = re.compile(rf"</{name}>|<{name}(?=>)|(?<!\w)<{name}(?![\w-])", re.IGNORECASE)
@@ -67,6 +68,8 @@ class Scanner:
 
     def feed(self, text: str, last: bool = False) -> list[str | Ask]:
         """The text that is now known to be no part of a tag, and the asks that are now complete, in their order."""
+        if not self._tag:
+            return [text]
         self.held += text
         pieces: list[str | Ask] = []
         while self.held and self._skip_fence(last):

@@ -70,7 +70,7 @@ class Stitcher(ABC):
     """Serves one request. For each upstream call: `begin`, then `feed` its events or give its body to `whole`."""
 
     def begin(self, tag: str, may_ask: bool) -> None:
-        """Without `may_ask`, a tag is removed and nothing more."""
+        """Without `may_ask`, a tag is removed and nothing more. With an empty `tag`, all text passes."""
         self.ask: Ask | None = None
         """Set once the model has asked. The rest of this call is then of no use."""
         self.started = False
@@ -124,7 +124,7 @@ class Stitcher(ABC):
 
     def whole(self, body: bytes) -> bytes:
         """A reply that was not streamed, without its tags. Empty if the model asked."""
-        if self._tag.lower().encode() not in body.lower():
+        if not self._tag or self._tag.lower().encode() not in body.lower():
             return body
         reply = reply_data(body)
         parts = list(self._parts(reply))
@@ -223,6 +223,7 @@ class Stitcher(ABC):
             rest = self._ready + _separator(text + self._ready)
             text += rest
             events.append(self._delta(rest))
+        self._ready = ""
         return self._written(events) + self._written(self._closing(text))
 
     def _written(self, events: list[Event]) -> bytes:
