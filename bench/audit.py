@@ -24,8 +24,7 @@ import psutil
 from bench.suites import add_suites_option, read_suite
 from gateway import jsonio
 from gateway.apis import CHAT
-from gateway.audit.log import AuditLog
-from gateway.audit.outlets import DAY, FILE_BYTES
+from gateway.audit.log import DAY, FILE_BYTES, AuditLog
 from gateway.config.policy import load_policy
 from gateway.config.settings import AuditSettings
 from gateway.models.model import Model, PromptCache, Usage

@@ -2,66 +2,121 @@
 
 import base64
 import hashlib
+import math
 import threading
-from datetime import UTC, datetime, timedelta
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
-from typing import Any
 
-from gateway.audit.queries import GROUPS, open_records
+from gateway.audit.explanation import failure
+from gateway.audit.queries import MODES, LogTable, Row, Selection
 
-MOST_MODELS = 20
-RECENT = 25
+MOST_GROUPS = 20
+PAGE_LENGTH = 25
 MOST_BARS = 60
+# The log is kept in memory while someone is looking, and for this long afterwards.
+IDLE_SECONDS = 600
 _STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200, 86_400)
 _PAGE = Path(__file__).with_name("page")
-# A query takes every core, and memory in proportion to the log, so open tabs take turns.
-_ONE_AT_A_TIME = threading.Lock()
+_SCRIPTS = ("common.js", "charts.js", "overview.js", "request.js", "main.js")
 
 
 @cache
 def page() -> tuple[str, str]:
     """One document, and the Content-Security-Policy under which only its own script and style can run."""
-    html, style, charts, main = (
-        (_PAGE / name).read_text("utf-8") for name in ("index.html", "style.css", "charts.js", "main.js")
-    )
-    script = charts + main
-    document = html.replace("<style>", f"<style>{style}").replace("</script>", f"{script}</script>")
-    return document, (
+    style = (_PAGE / "style.css").read_text("utf-8")
+    script = "\n".join((_PAGE / name).read_text("utf-8") for name in _SCRIPTS)
+    document = (_PAGE / "index.html").read_text("utf-8")
+    document = document.replace("<style>", f"<style>{style}").replace("</script>", f"{script}</script>")
+    policy = (
         f"default-src 'none'; script-src {_hashed(script)}; style-src {_hashed(style)}; connect-src 'self'; "
         "img-src data:; base-uri 'none'; frame-ancestors 'none'"
     )
+    return document, policy
 
 
-def overview(folder: Path, hours: int | None) -> dict[str, Any]:
-    since = datetime.now(UTC) - timedelta(hours=hours) if hours else None
-    with _ONE_AT_A_TIME, open_records([folder], since) as records:
-        records.hold()
-        models = records.report(GROUPS["model"])
-        span = records.query("SELECT epoch(max(time) - min(time)) AS span FROM records WHERE readable")[0]["span"]
-        step = _step(span or 0)
-        series = records.report(f"epoch_ms(time) // {step * 1000} * {step}")
-        recent = records.query(
-            f"""SELECT request_id, epoch_ms(time) / 1000 AS time, model, policy, status, error, fallback, shadow,
-                       served, tokens_in, tokens_out, cost, measured, ttft_ms
-                FROM records WHERE readable ORDER BY records.time DESC LIMIT {RECENT}"""
-        )
-    return {
-        "total": models.total,
-        "unreadable_lines": models.unreadable_lines,
-        "models": sorted(models.groups, key=lambda row: -row["requests"])[:MOST_MODELS],
-        "more_models": max(0, len(models.groups) - MOST_MODELS),
-        "step": step,
-        "series": series.groups,
-        "recent": recent,
-    }
+class Dashboard:
+    """Answers the page's questions about one audit folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        # A query takes every core, so open tabs take turns.
+        self._lock = threading.Lock()
+        self._log: LogTable | None = None
+        self._release_timer: threading.Timer | None = None
+
+    def overview(self, selection: Selection, by: str, worst_first: bool, offset: int) -> Row:
+        """`offset` is how many seconds the reader's time zone is ahead of UTC."""
+        now = datetime.now(UTC).timestamp()
+        with self._current(selection.since) as log:
+            report = log.report(selection, by, MOST_GROUPS, worst_first)
+            modes = {mode: log.brief(replace(selection, mode=mode)) for mode in MODES}
+            oldest = min(brief["oldest"] or now for brief in modes.values())
+            start = selection.since.timestamp() if selection.since else oldest
+            step = _step(now - start)
+            return {
+                "time": now,
+                "total": report.total,
+                "groups": report.groups,
+                "more_groups": report.more_groups,
+                "modes": modes,
+                "failures": [_with_failure(row) for row in log.failures(selection)],
+                "unreadable_lines": log.unreadable_lines(),
+                "timeline": {
+                    "first": (start + offset) // step * step - offset,
+                    "last": (now + offset) // step * step - offset,
+                    "step": step,
+                    "rows": log.series(selection, step, offset),
+                },
+            }
+
+    def requests(self, selection: Selection, kind: str | None, words: str, page: int) -> Row:
+        """The first page is 1."""
+        now = datetime.now(UTC).timestamp()
+        rows = range((page - 1) * PAGE_LENGTH, page * PAGE_LENGTH)
+        with self._current(selection.since) as log:
+            count, found = log.requests(selection, kind, words, rows)
+        return {"time": now, "count": count, "skipped": rows.start, "rows": [_with_failure(row) for row in found]}
+
+    @contextmanager
+    def _current(self, since: datetime | None) -> Iterator[LogTable]:
+        with self._lock:
+            if self._release_timer:
+                self._release_timer.cancel()
+            self._release_timer = threading.Timer(IDLE_SECONDS, self._release)
+            self._release_timer.daemon = True
+            self._release_timer.start()
+            self._log = self._log or LogTable([self._folder])
+            self._log.load(since)
+            self._log.compact()
+            yield self._log
+
+    def _release(self) -> None:
+        with self._lock:
+            if self._log:
+                self._log.close()
+            self._log = None
+
+
+@cache
+def dashboard_of(folder: Path) -> Dashboard:
+    return Dashboard(folder)
+
+
+def _with_failure(row: Row) -> Row:
+    return {**row, "failure": failure(row["status"], row["error"], row["blame"])}
 
 
 def _step(span: float) -> int:
     """Seconds to a bar."""
-    least, day = span / (MOST_BARS - 1), _STEPS[-1]
-    return next((step for step in _STEPS if step >= least), int(least // day + 1) * day)
+    least = span / MOST_BARS
+    day = _STEPS[-1]
+    return next((step for step in _STEPS if step >= least), math.ceil(least / day) * day)
 
 
 def _hashed(source: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+    digest = hashlib.sha256(source.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"

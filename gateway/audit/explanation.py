@@ -1,18 +1,20 @@
-"""What became of each message of one request."""
+"""One request in plain words: what the model got of each message, and whose failure it was if it failed."""
 
+import re
+import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from http import HTTPStatus
 from typing import Any, Literal
 
 import msgspec
 
-from gateway.audit.packing import unpack_ranges, unpack_roles, unpack_scores
-from gateway.audit.record import RECALLED, Outline, Record, Text
-from gateway.audit.wording import dollars, milliseconds, saving, table
+from gateway.audit.record import RECALLED, PackedPlan, Record, StoredText, unpack_ranges, unpack_roles, unpack_scores
+from gateway.audit.wording import counted, dollars, milliseconds, printable, saving, shortened, table
 
-Fate = Literal["kept", "recalled", "summarised", "dropped"]
+Fate = Literal["kept", "recalled", "quoted", "stubbed", "labelled", "summarised", "dropped"]
 
-FATES: tuple[Fate, ...] = ("kept", "recalled", "summarised", "dropped")
+FATES: tuple[Fate, ...] = ("kept", "recalled", "quoted", "stubbed", "labelled", "summarised", "dropped")
 PREVIEW = 80
 _ROLES = {"s": "system", "u": "user", "a": "assistant", "c": "tool call", "t": "tool result"}
 # The names that policies give in Plan.why. One that is not here is shown as it is.
@@ -26,107 +28,304 @@ _WHY = {
     RECALLED: "relevant to the question",
     "held": "part of the prefix held for the provider's cache",
     "task": "the agent's task",
+    "lasting": "loads a tool, or holds a document that citations count",
     "example": "looks like a few-shot example",
 }
+# By Winnow's error code.
+_ERRORS = {
+    "invalid_request": "The request was not valid.",
+    "context_length_exceeded": "What must be kept does not fit the model's window or the budget.",
+    "model_not_found": "No route in the configuration matches the model's name.",
+    "invalid_api_key": "The request had none of the gateway's keys.",
+    "forbidden": "The gateway does not answer this kind of caller without a gateway key.",
+    "request_timeout": "The request's body arrived too slowly.",
+    "request_too_large": "The request's body is too large.",
+    "unsupported_encoding": "The request's body is compressed in a way that Winnow cannot read.",
+    "upstream_error": "The provider could not be reached, or its reply broke off.",
+    "upstream_timeout": "The provider was silent for longer than the route's timeout.",
+    "invalid_configuration": "The gateway's configuration has a mistake. Its console says which.",
+    "cache_unavailable": "The gateway's cache failed.",
+    "internal_error": "Winnow has a fault. Its console has the place, under the request's id.",
+}
+# By the status of a provider's answer, whose own words are never logged.
+_REFUSALS = {
+    400: "The provider refused the request as not valid.",
+    401: "The provider refused the API key.",
+    403: "The provider does not allow this key to make the request.",
+    404: "The provider does not know the model or the path.",
+    429: "The provider's rate limit or quota was reached.",
+    529: "The provider is overloaded.",
+}
+
+
+class Failure(msgspec.Struct):
+    blame: str
+    """`client`, `upstream` or `winnow`."""
+    cause: str
 
 
 class Verdict(msgspec.Struct):
     index: int
     role: str
     fate: Fate
+    whole: bool
+    """The model got all of its text."""
+    got: str
     score: float | None
     reason: str
-    text: str | None
+    text: str | None = None
+    opening: bool = False
+    """`text` is only as much as the log stores of a message."""
+    forwarded: str | None = None
+    """The stub or the passages that stood in its place, if the log stores text."""
 
 
-def verdicts(plan: Outline, texts: Sequence[str] | None = None) -> list[Verdict]:
-    roles, scores = unpack_roles(plan.roles), unpack_scores(plan.scores) if plan.scores else []
+class StoredNote(msgspec.Struct):
+    place: str
+    text: str
+
+
+def failure(status: int, error: str | None, blame: str | None) -> Failure | None:
+    if status < 400:
+        return None
+    if status == 499:
+        return Failure("client", "The client left before the answer was complete.")
+    if error:
+        return Failure(blame or _blame_for(status, error), _ERRORS.get(error, error))
+    names = {each.value: f" ({each.phrase})" for each in HTTPStatus}
+    cause = _REFUSALS.get(status, f"The provider answered with status {status}{names.get(status, '')}.")
+    return Failure(blame or "upstream", cause)
+
+
+def _blame_for(status: int, error: str) -> str:
+    """For a record that names nobody, as those of 0.1.0 do not."""
+    if error.startswith("upstream"):
+        return "upstream"
+    return "winnow" if status >= 500 else "client"
+
+
+def verdicts(plan: PackedPlan) -> list[Verdict]:
+    roles = unpack_roles(plan.roles)
+    scores = unpack_scores(plan.scores) if plan.scores else []
     whys = {index: why for why, ranges in plan.why.items() for index in unpack_ranges(ranges)}
-    reasons = {index: _WHY.get(why, why) for index, why in whys.items()}
-    # A summary's range may span messages that were also recalled or kept, so the later entries win.
-    outcomes: dict[int, tuple[Fate, str]] = {
-        **dict.fromkeys(unpack_ranges(plan.listed), ("summarised", "reduced to its names and identifiers")),
-        **dict.fromkeys(unpack_ranges(plan.summarised), ("summarised", "covered by the summary")),
-        **{
-            i: ("recalled", reasons.get(i, "a standing note, or recalled earlier"))
-            for i in unpack_ranges(plan.recalled)
-        },
-        **{
-            i: ("recalled" if whys.get(i) == RECALLED else "kept", reasons.get(i, plan.reason))
-            for i in unpack_ranges(plan.kept)
-        },
-    }
-    dropped: tuple[Fate, str] = "dropped", "not relevant enough" if scores else "too old"
-    shortened, found = set(unpack_ranges(plan.shortened)), []
+    cut = set(unpack_ranges(plan.shortened))
+    outlined = set(unpack_ranges(plan.outlined))
+    # A summary's range may span messages that were also quoted or kept, so the later fields win.
+    fields = ("outlined", "listed", "summarised", "labelled", "recalled", "kept", "stubbed")
+    places = {index: name for name in fields for index in unpack_ranges(getattr(plan, name))}
+    found = []
     for index, letter in enumerate(roles):
-        fate, reason = outcomes.get(index, dropped)
-        reason += "; cut to its relevant passages" * (index in shortened)
+        place = places.get(index)
+        why = whys.get(index)
+        fate = _fate(place, why, index in outlined)
+        reason = _WHY.get(why, why) if why else _usual_reason(plan, fate)
+        got = _got(place, letter, index in cut)
+        present = place in ("kept", "recalled")
+        if present and index in cut:
+            reason += "; cut to its relevant passages"
         score = scores[index] if index < len(scores) else None
-        found.append(Verdict(index, _ROLES[letter], fate, score, reason, texts[index] if texts else None))
+        found.append(Verdict(index, _ROLES[letter], fate, present and index not in cut, got, score, reason))
     return found
+
+
+def _fate(place: str | None, why: str | None, outlined: bool) -> Fate:
+    """`place` is the field of the plan that has the message."""
+    match place:
+        case "kept":
+            return "recalled" if why == RECALLED else "kept"
+        case "recalled":
+            # An outline quotes messages for their kind. Any other quotation was chosen by a search.
+            return "quoted" if outlined and why != RECALLED else "recalled"
+        case "stubbed" | "labelled":
+            return place
+        case "summarised" | "listed":
+            return "summarised"
+    return "dropped"
+
+
+def _got(place: str | None, letter: str, cut: bool) -> str:
+    match place:
+        case "kept":
+            return "some passages, in its place" if cut else "all of it"
+        case "recalled":
+            return "some passages, in a note" if cut else "its text, in a note"
+        case "stubbed":
+            return "a stub with its number and size"
+        case "labelled":
+            return "one line for its tool round" if letter in "ct" else "its number and opening words"
+        case "summarised":
+            return "a mention in a summary, or nothing"
+        case "listed":
+            return "a name in a list, or nothing"
+        case "outlined":
+            return "a mark that it is left out"
+    return "nothing"
+
+
+def _usual_reason(plan: PackedPlan, fate: Fate) -> str:
+    match fate:
+        case "kept":
+            return plan.reason
+        case "recalled":
+            return "a standing note, or recalled earlier"
+        case "quoted":
+            return "part of the outline of older turns"
+        case "stubbed":
+            return "a bulky result that seemed out of use"
+    return "not relevant enough" if plan.scores else "too old"
 
 
 def tally(messages: Sequence[Verdict]) -> str:
     counts = Counter(message.fate for message in messages)
-    return ", ".join(f"{counts[fate]:,} {fate}" for fate in FATES if counts[fate])
+    words = ", ".join(f"{counts[fate]:,} {fate}" for fate in FATES if counts[fate])
+    cut = [message for message in messages if message.fate in ("kept", "recalled", "quoted") and not message.whole]
+    return f"{words} ({len(cut):,} cut to passages)" if cut else words
 
 
 def explanation(record: Record, texts: Sequence[str] | None = None) -> dict[str, Any]:
     """The record with its plan unpacked. `texts` are of the original request, and win over stored ones."""
-    fields, stored = msgspec.structs.asdict(record), record.text or Text([], "", "")
+    fields = msgspec.structs.asdict(record)
     del fields["plan"], fields["text"], fields["lost"]
+    stored = record.text or StoredText([], "", "")
     return {
         **fields,
         "served": record.served,
         "reason": record.plan.reason if record.plan else None,
+        "failure": failure(record.status, record.error, record.blame),
+        "asking": _asking(record),
         "entities": stored.entities or None,
         "summary": stored.summary or None,
-        "messages": verdicts(record.plan, texts or stored.messages) if record.plan else [],
+        "notes": list(_notes(stored)),
+        "messages": _with_text(verdicts(record.plan), stored, texts) if record.plan else [],
     }
 
 
-def as_text(record: Record, texts: Sequence[str] | None = None) -> str:
+def _with_text(messages: list[Verdict], stored: StoredText, texts: Sequence[str] | None) -> list[Verdict]:
+    # A record of 0.1.0 does not say how much it stored.
+    length = stored.length or min(500, 500_000 // max(len(messages), 1))
+    for message, text in zip(messages, texts or stored.messages, strict=False):
+        message.text = text
+        message.opening = not texts and len(text) >= length
+    for edit in stored.edits:
+        messages[edit.index].forwarded = edit.content
+    return messages
+
+
+def _notes(stored: StoredText) -> Iterator[StoredNote]:
+    for edit in stored.edits:
+        if edit.before:
+            yield StoredNote(f"Note before message {edit.index}", edit.before.strip())
+        if edit.after:
+            yield StoredNote(f"Note after message {edit.index}", edit.after.strip())
+    # The notes hold these two. A record of 0.1.0 has no notes.
+    if stored.entities and not stored.edits:
+        yield StoredNote("Entities", stored.entities)
+    if stored.summary and not stored.edits:
+        yield StoredNote("Summary", stored.summary)
+
+
+def _asking(record: Record) -> str | None:
+    if record.asks:
+        numbers = re.findall(r"\d+(?:-\d+)?", record.asked)
+        wants = [f"#{each}" for each in numbers]
+        if "search" in record.asked:
+            wants.append("a search")
+        times = "once" if record.asks == 1 else f"{record.asks} times"
+        what = ", ".join(wants) or "more"
+        return f"The model asked {times}, for {what}. What follows is the last call."
+    if record.shadow or not (record.plan and record.served):
+        return None
+    if record.plan.invited:
+        return "The model was invited to ask for anything abridged, and did not."
+    if record.plan.outlined or record.plan.stubbed:
+        return "The model could not ask for what was abridged."
+    return None
+
+
+def as_text(record: Record, texts: Sequence[str] | None = None, full: bool = False) -> str:
+    """With `full`, the whole text of each message follows the table."""
     unpacked = explanation(record, texts)
     messages: list[Verdict] = unpacked["messages"]
-    notes = [(name.title(), " ".join(unpacked[name].split())) for name in ("entities", "summary") if unpacked[name]]
-    heading = table([*_heading(record, messages), *notes], "<<")
+    parts = [table(_heading(record, messages), "<<")]
     if not messages:
-        return heading
+        return parts[0]
     has_text = messages[0].text is not None
-    rows = [("#", "role", "fate", "score", "reason", "text" * has_text), *map(_row, messages)]
-    hint = [] if has_text else ["The log holds no text. To see it, give the original request with --request FILE."]
-    return "\n\n".join([heading, table(rows, "><<><<"), *hint])
+    got = "the model would get" if record.shadow else "the model got"
+    headings = ("#", "role", "fate", "score", "reason", got, "text" if has_text else "")
+    parts.append(table([headings, *map(_row, messages)], "><<><<<"))
+    if not has_text:
+        parts.append("The log holds no text. To see it, give the original request with --request FILE.")
+    elif full:
+        parts += [block for message in messages for block in _in_full(message)]
+        parts += [_block(note.place, note.text) for note in unpacked["notes"]]
+    else:
+        parts += [_block(note.place, note.text) for note in unpacked["notes"]]
+        parts.append("Add --full for the whole text of each message, and of what stood in its place.")
+    return "\n\n".join(parts)
 
 
 def _heading(record: Record, messages: Sequence[Verdict]) -> list[tuple[str, str]]:
-    outcome = [
-        f"status {record.status}",
-        record.error and f"error {record.error}",
-        record.fallback and f"fallback ({record.fallback})",
-        record.retries and f"retries {record.retries}",
-        f"overhead {milliseconds(record.overhead_ms)} ms",
-        record.ttft_ms is not None and f"first token {milliseconds(record.ttft_ms)} ms",
-    ]
+    session = f", session {record.session}" if record.session else ""
     lines = [
-        ("Request", f"{record.request_id} at {record.time}, from {record.client}"),
+        ("Request", f"{record.request_id} at {record.time}, from {record.client}{session}"),
         ("Model", f"{record.model or '-'}, policy {record.policy or '-'}"),
-        ("Outcome", ", ".join(part for part in outcome if isinstance(part, str))),
+        ("Outcome", _outcome(record)),
     ]
+    failed = failure(record.status, record.error, record.blame)
+    if failed:
+        lines.append(("Failure", f"{failed.blame}: {failed.cause}"))
     if not record.plan:
         return [*lines, ("Plan", "none was made")]
     if record.shadow:
         lines.append(("Shadow", "the request went whole; what follows is what would have happened"))
-    lines += [("Plan", record.plan.reason), ("Messages", tally(messages))]
+    elif not record.served:
+        lines.append(("Not served", "no model read this request; what follows is what was to be sent"))
+    lines.append(("Plan", record.plan.reason))
+    lines.append(("Messages", tally(messages)))
+    asking = _asking(record)
+    if asking:
+        lines.append(("Asking", asking))
+    if record.rereads:
+        lines.append(("Re-reads", f"{counted(record.rereads, 'stubbed tool result')} read again"))
     cached = "" if record.cached_tokens is None else f"; the provider read {record.cached_tokens:,} from its cache"
     lines.append(("Size", saving(record.tokens_in, record.tokens_out) + cached))
     if record.cost is not None:
-        without = dollars(record.cost_without, estimated=True)
-        lines.append(("Cost", f"{dollars(record.cost, not record.measured)}, against {without} without Winnow"))
+        cost = dollars(record.cost, estimated=not record.measured)
+        if record.discarded_cost:
+            cost += f" and {dollars(record.discarded_cost, estimated=True)} for discarded output"
+        lines.append(("Cost", f"{cost}, against {dollars(record.cost_without, estimated=True)} without Winnow"))
     return lines
 
 
+def _outcome(record: Record) -> str:
+    parts = [f"status {record.status}"]
+    if record.error:
+        parts.append(f"error {record.error}")
+    if record.fallback:
+        parts.append(f"fallback ({record.fallback})")
+    if record.retries:
+        parts.append(f"retries {record.retries}")
+    parts.append(f"overhead {milliseconds(record.overhead_ms)} ms")
+    if record.ttft_ms is not None:
+        parts.append(f"first token {milliseconds(record.ttft_ms)} ms")
+    return ", ".join(parts)
+
+
 def _row(message: Verdict) -> tuple[str, ...]:
-    text = " ".join((message.text or "")[: PREVIEW * 4].split())
-    preview = text if len(text) <= PREVIEW else f"{text[: PREVIEW - 3]}..."
+    words = (message.text or "").split(maxsplit=PREVIEW)
+    preview = shortened(" ".join(words), PREVIEW)
     score = "" if message.score is None else f"{message.score:.2f}"
-    return str(message.index), message.role, message.fate, score, message.reason, preview
+    return str(message.index), message.role, message.fate, score, message.reason, message.got, preview
+
+
+def _in_full(message: Verdict) -> Iterator[str]:
+    title = f"Message {message.index}, {message.role}, {message.fate}"
+    yield _block(f"{title} (the log has only its opening)" if message.opening else title, message.text or "")
+    if message.forwarded is not None:
+        yield _block(f"In place of message {message.index}", message.forwarded)
+
+
+def _block(title: str, text: str) -> str:
+    """Indented, so that no text can pass for a title."""
+    lines = "\n".join(printable(line.expandtabs()) for line in text.splitlines())
+    return f"{title}:\n{textwrap.indent(lines, '    ')}"

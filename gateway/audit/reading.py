@@ -21,7 +21,8 @@ def log_files(places: Iterable[Path], since: datetime | None = None) -> list[Pat
 
     A file last written before `since` holds nothing later, and is left out.
     """
-    found, earliest = {}, since.timestamp() if since else 0
+    earliest = since.timestamp() if since else 0
+    found = {}
     for place in places:
         for path in place.rglob("*.jsonl") if place.is_dir() else [place]:
             # Retention may delete a file at any moment.
@@ -39,7 +40,8 @@ def find(files: Iterable[Path], request_id: str) -> Record | None:
         try:
             with path.open("rb", _CHUNK) as lines:
                 for line in lines:
-                    if needle in line and (record := _decoded(line)) and record.request_id == request_id:
+                    record = _decoded(line) if needle in line else None
+                    if record and record.request_id == request_id:
                         return record
         except FileNotFoundError:
             continue

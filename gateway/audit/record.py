@@ -1,32 +1,52 @@
-"""One line of the audit log, in format 1.
+"""One line of the audit log, in format 1, and the compact forms in which it holds a plan.
 
 Every later release reads these lines. A field may be added, with a default; none may be removed or change its meaning.
-docs/audit.md describes each.
+docs/audit-format.md describes each.
 """
 
+import base64
+import re
 import zlib
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import ArrayLike
 
 from gateway import jsonio
-from gateway.audit.packing import Scores, pack_ranges, pack_roles, pack_scores
-from gateway.conversation import Conversation, Plan, clean
+from gateway.conversation import Conversation, Plan, Rewrite, clean
 from gateway.models.model import Usage
 
 VERSION = 1
 RECALLED = "recalled"
-# What clients and upstreams send is bounded here, so that no line outgrows its readers.
+# In dollars. A smaller loss is rounding.
+LEAST_LOSS = 1e-6
+# What clients and upstreams send is bounded here. Even at six bytes a character, a line stays under DuckDB's 16 MB.
 NAME_LENGTH = 200
 USAGE_BYTES = 4096
 OPENING_LENGTH = 500
-TEXT_LENGTH = 500_000
+MESSAGES_LENGTH = 1_500_000
+EDITS_LENGTH = 750_000
+SUMMARY_LENGTH = 100_000
+TOO_LONG = "[the rest is too long for the log]"
+
+_TOP_LEVEL = 255
+_PAIRS = re.compile("uaua(?:ua)++|ctct(?:ct)++")
+_REPEAT = re.compile(r"\((..)\)(\d+)")
 
 
-class Outline(Struct, omit_defaults=True):
-    """A plan by ranges of message indexes. A message in none of the first four ranges was dropped."""
+class Scores(Struct, frozen=True):
+    """A byte for each message, in base64: 0 stands for `low` and 255 for `high`."""
+
+    low: float
+    high: float
+    levels: str
+
+
+class PackedPlan(Struct, omit_defaults=True):
+    """A plan by ranges of message indexes."""
 
     reason: str
     roles: str
@@ -38,12 +58,28 @@ class Outline(Struct, omit_defaults=True):
     shortened: str = ""
     why: dict[str, str] = {}
     scores: Scores | None = None
+    stubbed: str = ""
+    labelled: str = ""
+    outlined: str = ""
+    invited: bool = False
 
 
-class Text(Struct):
+class StoredEdit(Struct, omit_defaults=True):
+    """How a forwarded message differed from the client's."""
+
+    index: int
+    before: str = ""
+    after: str = ""
+    content: str | None = None
+
+
+class StoredText(Struct, omit_defaults=True):
     messages: list[str]
     entities: str
     summary: str
+    length: int | None = None
+    """The most that was stored of a message."""
+    edits: list[StoredEdit] = []
 
 
 class Record(Struct, kw_only=True, omit_defaults=True):
@@ -72,7 +108,7 @@ class Record(Struct, kw_only=True, omit_defaults=True):
     cost_without: float | None
     measured: bool
     usage: dict[str, Any] | None
-    plan: Outline | None
+    plan: PackedPlan | None
     lost: int = 0
     session: str | None = None
     asks: int = 0
@@ -81,12 +117,19 @@ class Record(Struct, kw_only=True, omit_defaults=True):
     discarded_cost: float = 0.0
     rereads: int = 0
     blame: str | None = None
-    text: Text | None = None
+    text: StoredText | None = None
 
     @property
     def served(self) -> bool:
         """The upstream took the prompt. Only then was anything saved or spent."""
         return self.status < 300 or self.ttft_ms is not None or self.cost is not None
+
+    @property
+    def saved(self) -> float | None:
+        """In dollars, and negative for a loss. In shadow, what would have been."""
+        if self.cost is None or self.cost_without is None:
+            return None
+        return self.cost_without - self.cost - self.discarded_cost
 
 
 def timestamp(seconds: float) -> str:
@@ -98,22 +141,64 @@ def bounded(name: str | None) -> str | None:
     return name and clean(name[:NAME_LENGTH])
 
 
-def outline(conversation: Conversation, plan: Plan) -> Outline:
-    kept, check = pack_ranges(plan.kept), checksum(conversation.keys)
-    result = Outline(plan.reason, pack_roles(conversation.shape), check, kept)
-    if plan.notes or plan.excerpts:
-        digests = [note.digest for note in plan.notes if note.digest]
-        cuts = [*plan.excerpts, *[cut for note in plan.notes for cut in note.excerpts]]
-        result.recalled = _ranges([index for note in plan.notes for index in note.quoted])
-        result.summarised = ",".join([pack_ranges(span) for d in digests if (span := range(*d.summarised))])
-        result.listed = ",".join([pack_ranges(span) for d in digests if (span := range(*d.listed))])
-        result.shortened = _ranges([cut.index for cut in cuts])
-    result.why = {why: _ranges(indexes) for why, indexes in plan.why.items()}
+def reported(usage: Usage) -> dict[str, Any] | None:
+    """Left out if it is huge, or holds an escape: DuckDB skips a line that has a lone surrogate."""
+    encoded = jsonio.dumps(usage.reported)
+    return usage.reported if len(encoded) <= USAGE_BYTES and b"\\ud" not in encoded else None
+
+
+def pack_plan(conversation: Conversation, plan: Plan) -> PackedPlan:
+    packed = PackedPlan(
+        plan.reason, pack_roles(conversation.shape), checksum(conversation.keys), pack_ranges(plan.kept)
+    )
+    packed.why = {why: _pack_any(indexes) for why, indexes in plan.why.items()}
+    packed.scores = pack_scores(plan.scores) if len(plan.scores) else None
+    packed.invited = bool(plan.tag) and not plan.withdrawn
+    if not plan.changes(conversation):
+        return packed
+    excerpts = [*plan.excerpts, *(excerpt for note in plan.notes for excerpt in note.excerpts)]
+    summaries = [note.digest for note in plan.notes if note.digest]
+    packed.recalled = _pack_any(index for note in plan.notes for index in note.quoted)
+    packed.summarised = _pack_spans(summary.summarised for summary in summaries)
+    packed.listed = _pack_spans(summary.listed for summary in summaries)
+    packed.shortened = _pack_any(excerpt.index for excerpt in excerpts)
     # Quotations in an older message are part of the steady prefix, and were not chosen for this question.
-    if fresh := [index for note in plan.notes if note.host >= conversation.question for index in note.quoted]:
-        result.why[RECALLED] = _ranges([*fresh, *plan.why.get(RECALLED, ())])
-    result.scores = pack_scores(plan.scores) if len(plan.scores) else None
-    return result
+    fresh = [index for note in plan.notes if note.host >= conversation.question for index in note.quoted]
+    if fresh:
+        packed.why[RECALLED] = _pack_any([*fresh, *plan.why.get(RECALLED, ())])
+    return packed
+
+
+def stored_text(conversation: Conversation, plan: Plan, rewrite: Rewrite | None, full: bool = False) -> StoredText:
+    """Each message's opening, or with `full` all of it, and what Winnow wrote into the prompt."""
+    texts = [message.text for message in conversation.messages]
+    length = MESSAGES_LENGTH if full else OPENING_LENGTH
+    if sum(min(len(text), length) for text in texts) > MESSAGES_LENGTH:
+        length = MESSAGES_LENGTH // len(texts)
+    summaries = [note.digest for note in plan.notes if note.digest]
+    return StoredText(
+        messages=[text[:length] for text in texts],
+        entities=clean("\n".join(summary.entities for summary in summaries)[:SUMMARY_LENGTH]),
+        summary=clean("\n".join(summary.summary for summary in summaries)[:SUMMARY_LENGTH]),
+        length=length,
+        edits=_stored_edits(rewrite) if rewrite else [],
+    )
+
+
+def _stored_edits(rewrite: Rewrite) -> list[StoredEdit]:
+    room = EDITS_LENGTH
+
+    def fitted(text: str) -> str:
+        nonlocal room
+        part = text[:room]
+        room -= len(part)
+        return clean(part if part == text else part + TOO_LONG)
+
+    edits = []
+    for index, edit in sorted(rewrite.edits.items()):
+        content = None if edit.content is None else fitted(edit.content)
+        edits.append(StoredEdit(index, fitted(edit.before), fitted(edit.after), content))
+    return edits
 
 
 def checksum(keys: Sequence[bytes]) -> int:
@@ -121,21 +206,68 @@ def checksum(keys: Sequence[bytes]) -> int:
     return zlib.crc32(b"".join(keys)[::8]) & 0xFFFF
 
 
-def _ranges(indexes: Iterable[int]) -> str:
+def pack_ranges(indexes: Sequence[int]) -> str:
+    """Distinct indexes in rising order, as in `0,14-15,480-501`. Both ends are included."""
+    if not len(indexes):
+        return ""
+    first = indexes[0]
+    if indexes[-1] - first < len(indexes):
+        return _pack_run(first, indexes[-1])
+    runs = []
+    last = first
+    for index in indexes:
+        if index > last + 1:
+            runs.append(_pack_run(first, last))
+            first = index
+        last = index
+    runs.append(_pack_run(first, last))
+    return ",".join(runs)
+
+
+def _pack_run(first: int, last: int) -> str:
+    return f"{first}-{last}" if last > first else f"{first}"
+
+
+def _pack_any(indexes: Iterable[int]) -> str:
     return pack_ranges(sorted(set(indexes)))
 
 
-def reported(usage: Usage) -> dict[str, Any] | None:
-    """Left out if it is huge, or holds an escape: DuckDB skips a line that has a lone surrogate."""
-    encoded = jsonio.dumps(usage.reported)
-    return usage.reported if len(encoded) <= USAGE_BYTES and b"\\ud" not in encoded else None
+def _pack_spans(spans: Iterable[tuple[int, int]]) -> str:
+    return ",".join(_pack_run(start, stop - 1) for start, stop in sorted(spans) if stop > start)
 
 
-def stored_text(conversation: Conversation, plan: Plan) -> Text:
-    length = min(OPENING_LENGTH, TEXT_LENGTH // len(conversation))
-    digests = [note.digest for note in plan.notes if note.digest]
-    return Text(
-        [message.text[:length] for message in conversation.messages],
-        clean("\n".join(digest.entities for digest in digests)[:TEXT_LENGTH]),
-        clean("\n".join(digest.summary for digest in digests)[:TEXT_LENGTH]),
-    )
+def unpack_ranges(ranges: str) -> list[int]:
+    indexes: list[int] = []
+    for run in filter(None, ranges.split(",")):
+        first, _, last = run.partition("-")
+        indexes += range(int(first), int(last or first) + 1)
+    return indexes
+
+
+def pack_roles(shape: str) -> str:
+    """`suauauau` is written `s(ua)3u`."""
+    return _PAIRS.sub(lambda run: f"({run[0][:2]}){len(run[0]) // 2}", shape)
+
+
+def unpack_roles(roles: str) -> str:
+    return _REPEAT.sub(lambda run: run[1] * int(run[2]), roles)
+
+
+def pack_scores(scores: ArrayLike) -> Scores | None:
+    values = np.asarray(scores, np.float32)
+    if not len(values):
+        return None
+    # On arrays this small, these are several times quicker than min and max.
+    low = float(values[values.argmin()])
+    high = float(values[values.argmax()])
+    if not np.isfinite(high - low):
+        finite = values[np.isfinite(values)]
+        return pack_scores(np.nan_to_num(values, nan=0, posinf=finite.max(initial=0), neginf=finite.min(initial=0)))
+    scale = _TOP_LEVEL / max(high - low, 1e-6)
+    levels = ((values - low) * scale + 0.5).astype(np.uint8)
+    return Scores(round(low, 4), round(high, 4), base64.b64encode(levels.tobytes()).decode())
+
+
+def unpack_scores(scores: Scores) -> list[float]:
+    step = (scores.high - scores.low) / _TOP_LEVEL
+    return [round(scores.low + level * step, 3) for level in base64.b64decode(scores.levels)]

@@ -1,77 +1,152 @@
-"""A report as people read it."""
+"""A report as people read it. Live requests and those in shadow have a part each, and share no figure."""
 
-from gateway.audit.queries import PERCENTILES, Report, Row
-from gateway.audit.wording import UNKNOWN, counted, dollars, milliseconds, money_saved, percent, table
+from collections.abc import Mapping
+
+from gateway.audit.queries import PERCENTILES, Mode, Report, Row
+from gateway.audit.wording import UNKNOWN, counted, dollars, milliseconds, money_saved, percent, shortened, table
 
 MOST_ROWS = 100
 NAME_WIDTH = 48
 LEGEND = "~ marks an estimate. Costs are of input only. Tokens are Winnow's own count."
 
-
-def as_text(report: Report, by: str) -> str:
-    shown = report.groups[-MOST_ROWS:] if by == "day" else report.groups[:MOST_ROWS]
-    shadowed = ["would save"] if report.total["shadow_requests"] else []
-    headings = [by, "requests", "tokens in", "saved", "cost", "saved", *shadowed, "cache hits", "first token", "errors"]
-    groups = table([headings, *(_group(row, bool(shadowed)) for row in shown)], "<" + ">" * len(headings))
-    if hidden := len(report.groups) - len(shown):
-        groups += f"\nand {hidden:,} more, which --csv and --json list"
-    return "\n\n".join([table(_summary(report), "<<"), groups, LEGEND])
+Line = tuple[str, str]
 
 
-def _summary(report: Report) -> list[tuple[str, str]]:
-    total = report.total
-    troubles = counted(total["errors"], "error"), counted(total["fallbacks"], "fallback")
+def as_text(reports: Mapping[Mode, Report], by: str, unreadable_lines: int) -> str:
+    parts = []
+    for mode, report in reports.items():
+        summary = _shadow_summary(report.total) if mode == "shadow" else _live_summary(report.total)
+        parts.append(table(summary, "<<"))
+        parts.append(_groups(report, by, mode))
+    lost = sum(report.total["lost_records"] for report in reports.values())
+    if lost or unreadable_lines:
+        unreadable = counted(unreadable_lines, "line")
+        parts.append(f"Not counted: {counted(lost, 'lost record')}, {unreadable} torn or unreadable")
+    return "\n\n".join([*parts, LEGEND])
+
+
+def _live_summary(total: Row) -> list[Line]:
     saved = f"{total['tokens_saved']:,} saved ({percent(total['tokens_saved'], total['tokens_in'])})"
-    lines = [
-        ("Requests", f"{total['requests']:,} ({', '.join(troubles)}, {total['cancelled']:,} cancelled)"),
-        ("Tokens", f"{total['tokens_in']:,} in, {total['tokens_out']:,} forwarded, {saved}"),
+    return [
+        _requests(total),
         *_money(total),
+        ("Tokens", f"{total['tokens_in']:,} in, {total['tokens_out']:,} forwarded, {saved}"),
+        _asks(total),
+        ("Re-reads", f"{counted(total['rereads'], 'tool result')} read again after being stubbed"),
+        *_losses(total, "cost"),
+        *_service(total),
     ]
-    if total["shadow_requests"]:
-        tokens = f"{total['shadow_tokens_saved']:,} tokens"
-        share = percent(total["shadow_tokens_saved"], total["shadow_tokens_in"])
-        money = money_saved(total["shadow_cost_saved"], total["shadow_cost_without"])
-        requests = counted(total["shadow_requests"], "request")
-        lines.append(("Shadow", f"{requests} went whole; would have saved {tokens} ({share}), money: {money}"))
+
+
+def _shadow_summary(total: Row) -> list[Line]:
+    requests = counted(total["shadow_requests"], "request")
+    tokens = f"{total['tokens_saved']:,} tokens ({percent(total['tokens_saved'], total['tokens_in'])})"
+    money = money_saved(total["cost_saved"], total["cost_without"])
+    lines = [("Shadow", f"{requests} went whole; would have saved {tokens}, money: {money}")]
+    if (total["cost_saved"] or 0) < 0:
+        rise = percent(-total["cost_saved"], total["cost_without"])
+        lines.append(("Warning", f"pruning would raise the bill by {rise}"))
+    return [
+        *lines,
+        _requests(total),
+        ("Asks", "cannot be seen in shadow, where the model gets everything"),
+        ("Re-reads", f"{counted(total['rereads'], 'tool result')} read again that would have been stubbed"),
+        *_losses(total, "would have cost"),
+        *_service(total),
+    ]
+
+
+def _requests(total: Row) -> Line:
+    errors = counted(total["errors"], "error")
+    fallbacks = counted(total["fallbacks"], "fallback")
+    return "Requests", f"{total['requests']:,} ({errors}, {fallbacks}, {total['cancelled']:,} cancelled)"
+
+
+def _money(total: Row) -> list[Line]:
+    if total["cost"] is None:
+        return [("Cost", f"{UNKNOWN}: give the route a `price`" if total["unpriced_requests"] else "none was billed")]
+    parts = []
+    if total["measured_requests"]:
+        parts.append(f"{dollars(total['cost_measured'])} measured for {counted(total['measured_requests'], 'request')}")
+    if total["estimated_requests"]:
+        amount = dollars(total["cost_estimated"], estimated=True)
+        parts.append(f"{amount} estimated for {counted(total['estimated_requests'], 'request')}")
+    if total["unpriced_requests"]:
+        parts.append(f"price {UNKNOWN} for {total['unpriced_requests']:,}")
+    amount = money_saved(abs(total["cost_saved"]), total["cost_without"])
+    without = dollars(total["cost_without"], estimated=True)
+    net_of = "caching and of asks" if total["discarded_cost"] else "caching"
+    label = "Money lost" if total["cost_saved"] < 0 else "Money saved"
+    return [("Cost", ", ".join(parts)), (label, f"{amount} against {without} without Winnow, net of {net_of}")]
+
+
+def _asks(total: Row) -> Line:
+    pruned = counted(total["pruned_requests"], "pruned request")
+    words = f"the model asked for more in {total['asking_requests']:,} of {pruned}"
+    if total["asking_requests"]:
+        words += f" ({total['ask_share']:.1%})"
+    if total["discarded_cost"]:
+        words += f"; its discarded output cost {dollars(total['discarded_cost'], estimated=True)}"
+    return "Asks", words
+
+
+def _losses(total: Row, verb: str) -> list[Line]:
+    if not total["conversations"]:
+        return []
+    conversations = counted(total["conversations"], "conversation")
+    words = f"{total['losing_conversations']:,} of {conversations} {verb} more than without Winnow"
+    if total["losing_conversations"]:
+        words += f", by {dollars(total['losing_cost'], estimated=True)} in all"
+    return [("Losses", words)]
+
+
+def _service(total: Row) -> list[Line]:
     hits = total["cache_hit_share"]
-    lines.append(("Cache hits", "not reported" if hits is None else f"{percent(hits)} of the prompt tokens reported"))
+    lines = [("Cache hits", "not reported" if hits is None else f"{percent(hits)} of the prompt tokens reported")]
     for label, name in (("First token", "ttft"), ("Overhead", "overhead")):
-        lines.append((label, ", ".join(f"p{p} {milliseconds(total[f'{name}_p{p}_ms'])} ms" for p in PERCENTILES)))
-    if total["lost_records"] or report.unreadable_lines:
-        lost, unreadable = counted(total["lost_records"], "lost record"), counted(report.unreadable_lines, "line")
-        lines.append(("Not counted", f"{lost}, {unreadable} torn or unreadable"))
+        times = [f"p{each} {milliseconds(total[f'{name}_p{each}_ms'])} ms" for each in PERCENTILES]
+        lines.append((label, ", ".join(times)))
     return lines
 
 
-def _money(total: Row) -> list[tuple[str, str]]:
-    if total["cost"] is None:
-        return [("Cost", f"{UNKNOWN}: give the route a `price`" if total["unpriced_requests"] else UNKNOWN)]
-    parts = [
-        f"{dollars(total[f'cost_{kind}'], kind == 'estimated')} {kind} for {counted(requests, 'request')}"
-        for kind in ("measured", "estimated")
-        if (requests := total[f"{kind}_requests"])
+def _groups(report: Report, by: str, mode: Mode) -> str:
+    shown = report.groups[-MOST_ROWS:] if by == "day" else report.groups[:MOST_ROWS]
+    saved = "would save" if mode == "shadow" else "saved"
+    cost = "would cost" if mode == "shadow" else "cost"
+    headings = [
+        by,
+        "requests",
+        cost,
+        saved,
+        "tokens in",
+        saved,
+        "asks",
+        "re-reads",
+        "cache hits",
+        "first token",
+        "errors",
     ]
-    if total["unpriced_requests"]:
-        parts.append(f"price {UNKNOWN} for {total['unpriced_requests']:,}")
-    saved, without = total["cost_saved"], dollars(total["cost_without"], estimated=True)
-    outcome = f"{money_saved(abs(saved), total['cost_without'])} against {without} without Winnow, net of caching"
-    return [("Cost", ", ".join(parts)), ("Money lost" if saved < 0 else "Money saved", outcome)]
+    text = table([headings, *(_group(row, mode) for row in shown)], "<" + ">" * len(headings))
+    hidden = len(report.groups) - len(shown)
+    return f"{text}\nand {hidden:,} more, which --csv and --json list" if hidden else text
 
 
-def _group(row: Row, shadowed: bool) -> list[str]:
-    name = row["key"] or "(none)"
+def _group(row: Row, mode: Mode) -> list[str]:
     cost = dollars(row["cost"], estimated=row["estimated_requests"] > 0)
-    would = percent(row["shadow_tokens_saved"], row["shadow_tokens_in"])
-    if row["shadow_requests"]:
-        would = f"{would} of tokens, {money_saved(row['shadow_cost_saved'], row['shadow_cost_without'])}"
+    saved = money_saved(row["cost_saved"], row["cost_without"])
+    if row["cost"] is None and not row["unpriced_requests"]:
+        cost = saved = "-"
+    elif row["cost"] is not None and row["unpriced_requests"]:
+        cost += f" + {UNKNOWN}"
     return [
-        name if len(name) <= NAME_WIDTH else f"{name[: NAME_WIDTH - 3]}...",
+        shortened(row["key"] or "(none)", NAME_WIDTH),
         f"{row['requests']:,}",
+        cost,
+        saved,
         f"{row['tokens_in']:,}",
         percent(row["tokens_saved"], row["tokens_in"]),
-        f"{cost} + {UNKNOWN}" if row["cost"] is not None and row["unpriced_requests"] else cost,
-        money_saved(row["cost_saved"], row["cost_without"]),
-        *[would] * shadowed,
+        "-" if mode == "shadow" else percent(row["ask_share"]),
+        f"{row['rereads']:,}",
         percent(row["cache_hit_share"]),
         "-" if row["ttft_p50_ms"] is None else f"{milliseconds(row['ttft_p50_ms'])} ms",
         f"{row['errors']:,}",

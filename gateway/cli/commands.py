@@ -121,7 +121,7 @@ def prune(
     """Print a request as Winnow would forward it, and a summary on standard error."""
     from gateway import jsonio
     from gateway.audit.explanation import tally, verdicts
-    from gateway.audit.record import outline
+    from gateway.audit.record import pack_plan
     from gateway.audit.wording import saving
     from gateway.config.settings import load_config
     from gateway.errors import InvalidRequest
@@ -149,7 +149,7 @@ def prune(
             is_list = isinstance(snapshot.original, list)
             typer.echo(bytes(fields["messages"]) if is_list else jsonio.join_object(fields))
             tokens = saving(pruned.conversation.total, pruned.plan.tokens)
-            messages = tally(verdicts(outline(pruned.conversation, pruned.plan)))
+            messages = tally(verdicts(pack_plan(pruned.conversation, pruned.plan)))
             typer.echo(f"{policies[name].name}: {tokens}; messages: {messages}; {pruned.plan.reason}", err=True)
 
 

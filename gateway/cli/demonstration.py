@@ -12,8 +12,7 @@ import msgspec
 import typer
 
 from gateway import jsonio
-from gateway.audit.packing import unpack_ranges
-from gateway.audit.record import Record
+from gateway.audit.record import Record, unpack_ranges
 from gateway.audit.wording import percent
 from gateway.cli.background import HOST, Gateway, running_gateway
 from gateway.cli.bakery import Story, bakery

@@ -7,16 +7,17 @@ from gateway.cli.report import LogPlaces, places_of
 from gateway.errors import InvalidRequest
 
 if TYPE_CHECKING:
-    from gateway.audit.record import Outline
+    from gateway.audit.record import PackedPlan
 
 
 def explain(
     request_id: Annotated[str, typer.Argument(help="From the x-winnow-request-id header or the console line.")],
     logs: LogPlaces = None,
     request: Annotated[Path | None, typer.Option(help="A file with the original request, to show its text.")] = None,
+    full: Annotated[bool, typer.Option("--full", help="Show the whole text of each message.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show what became of each message of one request, and why."""
+    """Show what the model got of each message of one request, and why."""
     import json
 
     import msgspec
@@ -35,13 +36,12 @@ def explain(
     if as_json:
         typer.echo(json.dumps(msgspec.to_builtins(explanation(record, texts)), indent=2))
     else:
-        typer.echo(as_text(record, texts))
+        typer.echo(as_text(record, texts, full))
 
 
-def _original(path: Path, plan: "Outline") -> list[str]:
+def _original(path: Path, plan: "PackedPlan") -> list[str]:
     """The file may hold other requests too, or the conversation as it went on afterwards."""
-    from gateway.audit.packing import unpack_roles
-    from gateway.audit.record import checksum
+    from gateway.audit.record import checksum, unpack_roles
     from gateway.replay.files import read_snapshots
 
     roles = unpack_roles(plan.roles)

@@ -1,10 +1,15 @@
+"""`winnow report`."""
+
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from gateway.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from gateway.audit.queries import LogTable, Selection
 
 LogPlaces = Annotated[
     list[Path] | None,
@@ -17,40 +22,38 @@ _UNITS = {"s": "seconds", "m": "minutes", "min": "minutes", "h": "hours", "d": "
 def report(
     logs: LogPlaces = None,
     by: Annotated[
-        Literal["model", "policy", "client", "day"], typer.Option(case_sensitive=False, help="Days are UTC.")
+        Literal["model", "policy", "client", "session", "day"], typer.Option(case_sensitive=False, help="Days are UTC.")
     ] = "model",
     since: Annotated[
         str | None, typer.Option(help="Such as 90m, 24h, 7d, 2027-01-04 or 2027-01-04T09:30 (UTC).")
     ] = None,
+    mode: Annotated[
+        Literal["live", "shadow"] | None,
+        typer.Option(case_sensitive=False, help="Only these requests. Figures for shadow are what would have been."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each group.")] = False,
 ) -> None:
-    """Show what was saved, from the audit log."""
-    import json
-
-    from gateway.audit.queries import GROUPS, open_records
-    from gateway.audit.report import as_text
-    from gateway.audit.wording import spreadsheet
+    """Show what was saved, and any signs of harm, from the audit log."""
+    from gateway.audit.queries import Selection, open_log
 
     if as_json and as_csv:
         raise InvalidRequest("choose one of --json and --csv")
     places = places_of(logs)
-    with open_records(places, _moment(since) if since else None) as records:
-        found = records.report(GROUPS[by])
-    if by != "day":
-        found.groups.sort(key=lambda row: -row["requests"])
-    groups = [{by: row["key"], **{name: row[name] for name in found.total}} for row in found.groups]
-    if as_json:
-        whole = {**found.total, "unreadable_lines": found.unreadable_lines, "by": by, "groups": groups}
-        typer.echo(json.dumps(whole, indent=2))
-    elif as_csv:
-        typer.echo(spreadsheet([by, *found.total], groups).encode(), nl=False)
-    elif groups:
-        typer.echo(as_text(found, by))
-    else:
-        typer.echo(f"No requests in {', '.join(map(str, places))}{f' since {since}' * bool(since)}.")
-    if found.unreadable_lines and (as_json or as_csv or not groups):
-        typer.echo(f"Left out {found.unreadable_lines:,} line(s) that are torn, or not one JSON record.", err=True)
+    selection = Selection(mode, _moment(since) if since else None)
+    with open_log(places, selection.since) as log:
+        unreadable = log.unreadable_lines()
+        if as_json or as_csv:
+            _print_figures(log, selection, by, as_json)
+        elif text := _readable(log, selection, by):
+            typer.echo(text)
+            return
+        else:
+            requests = f"{mode} requests" if mode else "requests"
+            period = f" since {since}" if since else ""
+            typer.echo(f"No {requests} in {', '.join(map(str, places))}{period}.")
+    if unreadable:
+        typer.echo(f"Left out {unreadable:,} line(s) that are torn, or not one JSON record.", err=True)
 
 
 def places_of(logs: list[Path] | None) -> list[Path]:
@@ -60,11 +63,39 @@ def places_of(logs: list[Path] | None) -> list[Path]:
     return logs or [home() / FOLDER]
 
 
+def _readable(log: "LogTable", selection: "Selection", by: str) -> str:
+    """Empty if there are no requests."""
+    from dataclasses import replace
+
+    from gateway.audit.queries import MODES
+    from gateway.audit.report import as_text
+
+    modes = [selection.mode] if selection.mode else MODES
+    reports = {mode: log.report(replace(selection, mode=mode), by) for mode in modes}
+    reports = {mode: found for mode, found in reports.items() if found.groups}
+    return as_text(reports, by, log.unreadable_lines()) if reports else ""
+
+
+def _print_figures(log: "LogTable", selection: "Selection", by: str, as_json: bool) -> None:
+    import json
+
+    from gateway.audit.wording import spreadsheet
+
+    found = log.report(selection, by)
+    groups = [{by: row["key"], **{name: row[name] for name in found.total}} for row in found.groups]
+    if as_json:
+        whole = {**found.total, "unreadable_lines": log.unreadable_lines(), "by": by, "groups": groups}
+        typer.echo(json.dumps(whole, indent=2))
+    else:
+        typer.echo(spreadsheet([by, *found.total], groups).encode(), nl=False)
+
+
 def _moment(since: str) -> datetime:
     text = since.strip()
     number = text.rstrip("minhdswMINHDSW")
+    unit = _UNITS.get(text.removeprefix(number).lower())
     try:
-        if unit := _UNITS.get(text[len(number) :].lower()):
+        if unit:
             return datetime.now(UTC) - timedelta(**{unit: abs(float(number))})
         moment = datetime.fromisoformat(text)
         return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)

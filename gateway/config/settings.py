@@ -25,8 +25,8 @@ class AuditSettings(Section):
     retention: Seconds = 90 * 86_400
     max_size: Size = 2 * 10**9
     """Of all the files together. The oldest go first."""
-    store_text: bool = False
-    """Keep the opening of each message, and the summary, for `winnow explain` and the dashboard."""
+    store_text: bool | Annotated[Literal["full"], AnyCase] = False
+    """Keep Winnow's notes and the opening of each message, or with `full` all of it, in each record."""
 
 
 REDIS_VARIABLE = "WINNOW_REDIS_URL"

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from gateway.apis.base import Request
-from gateway.audit.record import VERSION, Record, bounded, outline, reported, stored_text, timestamp
+from gateway.audit.record import VERSION, Record, bounded, pack_plan, reported, stored_text, timestamp
 from gateway.conversation import digest
 from gateway.errors import InvalidRequest, UpstreamError, WinnowError
 from gateway.proxy.calls import Attempt
@@ -79,7 +80,7 @@ def audit_record(
     attempts: Sequence[Attempt],
     outcome: Outcome,
     timing: Timing,
-    store_text: bool,
+    store_text: bool | Literal["full"],
 ) -> Record:
     """The plan and the usage are the last call's. The cost is that of every call."""
     last = attempts[-1] if attempts else None
@@ -88,6 +89,9 @@ def audit_record(
     bills = [attempt.bill for attempt in attempts if attempt.bill]
     tokens_in = pruned.conversation.total if pruned else 0
     tokens_out = pruned.plan.tokens if pruned else 0
+    text = None
+    if pruned and store_text:
+        text = stored_text(pruned.conversation, pruned.plan, pruned.rewrite, full=store_text == "full")
     return Record(
         v=VERSION,
         time=timestamp(incoming.time),
@@ -114,10 +118,10 @@ def audit_record(
         cost_without=_total([bill.cost_without for bill in bills]),
         measured=bool(bills) and all(bill.measured for bill in bills),
         usage=reported(usage) if usage else None,
-        plan=outline(pruned.conversation, pruned.plan) if pruned else None,
+        plan=pack_plan(pruned.conversation, pruned.plan) if pruned else None,
         session=subject.session,
         blame=outcome.blame,
-        text=stored_text(pruned.conversation, pruned.plan) if pruned and store_text else None,
+        text=text,
     )
 
 

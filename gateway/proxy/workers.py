@@ -16,7 +16,7 @@ from queue import SimpleQueue
 
 import uvicorn
 
-from gateway.audit.sharing import shared_metrics
+from gateway.audit.metrics import shared_metrics
 from gateway.config.settings import Config, home
 from gateway.errors import ConfigError
 from gateway.proxy.access import Access

@@ -9,11 +9,12 @@ import httpx
 from typer.testing import CliRunner
 
 from gateway.audit.log import AuditLog
-from gateway.audit.record import VERSION, Record, bounded, outline, reported, stored_text, timestamp
+from gateway.audit.record import VERSION, Record, bounded, pack_plan, reported, stored_text, timestamp
 from gateway.cli.main import app
 from gateway.config.settings import AuditSettings
 from gateway.conversation import Conversation, Message, Plan
 from gateway.errors import WinnowError
+from gateway.policies.notes import rewrite
 
 PRICE = {"input": 2.0, "cache_read": 0.2}
 
@@ -24,6 +25,7 @@ def facts(tokens_in=1000, tokens_out=400, cost=0.4, cost_without=1.0, measured=T
     conversation = fields.pop("conversation", Conversation(messages, [tokens_in - tokens_out, 0, tokens_out]))
     plan = fields.pop("plan", Plan((2,), tokens_out, "relevant spans"))
     usage = fields.pop("usage", None)
+    store_text = fields.pop("store_text", None)
     tokens_in = conversation.total if conversation else 0
     tokens_out = plan.tokens if plan else tokens_in
     usual = {
@@ -52,8 +54,8 @@ def facts(tokens_in=1000, tokens_out=400, cost=0.4, cost_without=1.0, measured=T
         "cost_without": cost_without,
         "measured": measured,
         "usage": usage and reported(usage),
-        "plan": plan and outline(conversation, plan),
-        "text": stored_text(conversation, plan) if fields.pop("store_text", False) else None,
+        "plan": plan and pack_plan(conversation, plan),
+        "text": store_text and stored_text(conversation, plan, rewrite(conversation, plan), store_text == "full"),
     }
     return Record(**{**usual, **fields})
 

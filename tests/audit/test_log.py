@@ -4,8 +4,7 @@ import stat
 import time
 from contextlib import closing, suppress
 
-from gateway.audit import outlets
-from gateway.audit.log import AuditLog
+from gateway.audit.log import BACKLOG_BYTES, DAY, AuditLog, Stream
 from gateway.config.settings import AuditSettings
 from tests.audit.parts import facts, lines_of, refused, run_json, write_log
 from tests.servers import eventually
@@ -41,7 +40,7 @@ def test_the_log_rotates_and_its_oldest_files_make_room(tmp_path):
 def test_a_new_day_opens_a_new_file(tmp_path, monkeypatch):
     with opened(tmp_path) as log:
         log.write(facts())
-        tomorrow = time.time() + outlets.DAY
+        tomorrow = time.time() + DAY
         monkeypatch.setattr(time, "time", lambda: tomorrow)
         log.write(facts())
     assert len(list(log.folder.iterdir())) == 2
@@ -52,7 +51,7 @@ def test_files_past_the_retention_go_and_other_files_stay(tmp_path):
     copy = shutil.copy(old, old.with_name("my-copy.jsonl"))
     write_log(tmp_path, recent := facts())
     for path in (old, copy):
-        os.utime(path, (0, time.time() - 8 * outlets.DAY))
+        os.utime(path, (0, time.time() - 8 * DAY))
     with opened(tmp_path, retention="7d") as log:
         eventually(lambda: not old.exists())
     assert copy.exists()
@@ -85,9 +84,9 @@ def test_records_that_cannot_be_made_or_written_are_counted_by_the_next(tmp_path
 def test_a_pipe_that_nobody_reads_refuses_lines_and_holds_nobody_up():
     reading, writing = os.pipe()
     lost, line = [], b"x" * (2**20 - 1) + b"\n"
-    stream = outlets.Stream(writing, lost.append)
+    stream = Stream(writing, lost.append)
     taken = sum(stream.write(line) for _ in range(40))
-    assert taken == outlets.BACKLOG_BYTES // len(line) + 1
+    assert taken == BACKLOG_BYTES // len(line) + 1
     os.close(reading)
     eventually(lambda: sum(lost) == taken)
     stream.close()

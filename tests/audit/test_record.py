@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from gateway.audit import packing
+from gateway.audit import record
 from gateway.conversation import Conversation, Digest, Excerpt, Message, Note, Plan
 from gateway.models.model import Usage
 from tests.audit.parts import facts, lines_of, run, run_json, saved, write_log
@@ -45,9 +45,13 @@ def test_a_line_of_format_1_is_still_reported_and_explained(tmp_path):
         "index": 3,
         "role": "user",
         "fate": "recalled",
+        "whole": False,
+        "got": "some passages, in a note",
         "score": 4.1,
         "reason": "relevant to the question; cut to its relevant passages",
         "text": "secret 3",
+        "opening": False,
+        "forwarded": None,
     }
 
 
@@ -90,14 +94,14 @@ def test_ranges_and_roles_come_back_as_they_went():
     for _ in range(300):
         density = rng.random()
         indexes = [index for index in range(rng.randrange(60)) if rng.random() < density]
-        assert packing.unpack_ranges(packing.pack_ranges(indexes)) == indexes
+        assert record.unpack_ranges(record.pack_ranges(indexes)) == indexes
         shape = "".join(rng.choice(["ua", "ct", *"suact"]) * rng.randrange(1, 13) for _ in range(rng.randrange(6)))
-        assert packing.unpack_roles(packing.pack_roles(shape)) == shape
+        assert record.unpack_roles(record.pack_roles(shape)) == shape
 
 
 def test_scores_come_back_within_half_a_level():
     scores = np.random.default_rng(0).normal(0, 3, 500)
-    error = np.abs(packing.unpack_scores(packing.pack_scores(scores)) - scores).max()
+    error = np.abs(record.unpack_scores(record.pack_scores(scores)) - scores).max()
     assert error <= np.ptp(scores) / 510 + 0.001
 
 
@@ -106,4 +110,4 @@ def test_scores_come_back_within_half_a_level():
     [([2.0, 2.0], [2, 2]), ([-np.inf, -1, np.nan, 4.1, np.inf], [-1, -1, 0, 4.1, 4.1]), ([np.nan], [0])],
 )
 def test_equal_and_infinite_scores_are_stored(scores, expected):
-    assert packing.unpack_scores(packing.pack_scores(scores)) == expected
+    assert record.unpack_scores(record.pack_scores(scores)) == expected

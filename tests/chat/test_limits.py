@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from gateway.apis.attachments import IMAGE
-from gateway.audit.packing import unpack_ranges
+from gateway.audit.record import unpack_ranges
 from gateway.search.passages import GAP, NOTICE
 from gateway.search.tokens import count
 from tests.chat.asking import PRUNING, body, tokens

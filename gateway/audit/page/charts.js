@@ -1,55 +1,47 @@
-// Drawing. Strings only ever become text nodes or attribute values, never markup.
+// Drawing: the two charts over time, and the map of one request.
 
-const SVG = "http://www.w3.org/2000/svg";
-const MARGIN = { left: 50, right: 6, top: 8, bottom: 20 };
-const FEWEST_BARS = 12;
+const MARGIN = { left: 56, right: 6, top: 8, bottom: 20 };
 const DAY = 86400;
+const LABEL_WIDTH = 110;
 
-function filled(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children.filter((child) => child != null && child !== false));
-  return node;
-}
-const html = (tag, attributes, ...children) => filled(document.createElement(tag), attributes, children);
-const svg = (tag, attributes, ...children) => filled(document.createElementNS(SVG, tag), attributes, children);
 const largest = (values) => values.reduce((most, value) => Math.max(most, value), -Infinity);
-const path = (points) => `M${points.map(([x, y]) => `${x.toFixed(1)},${y.toFixed(1)}`).join("L")}`;
+const smallest = (values) => values.reduce((least, value) => Math.min(least, value), Infinity);
+const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 function roundedUp(value) {
   const unit = 10 ** Math.floor(Math.log10(value));
   return [1, 2, 3, 4, 6, 8, 10].find((factor) => factor * unit >= value) * unit;
 }
 
-function timeLabel(time, step) {
-  const date = new Date(time * 1000);
-  if (step >= DAY) return date.toLocaleDateString([], { month: "short", day: "numeric", timeZone: "UTC" });
-  const day = step >= 1800 ? { month: "short", day: "numeric" } : {};
-  const seconds = step < 60 ? { second: "2-digit" } : {};
-  return date.toLocaleString([], { ...day, hour: "2-digit", minute: "2-digit", ...seconds, hourCycle: "h23" });
+function timeLabel(start, step) {
+  // The middle of a day has the right date on either side of a change of the clocks.
+  if (step >= DAY) return new Date((start + DAY / 2) * 1000).toLocaleDateString([], DATE);
+  if (step < 60) return moment(start);
+  return new Date(start * 1000).toLocaleString([], { ...DATE, ...CLOCK });
 }
 
 // A scale has its ticks, and gives a value's height as a share of the chart's.
 function linear(values) {
   const most = largest(values);
-  const top = most > 0 ? roundedUp(most) : 1;
-  return { ticks: most > 0 ? [0, top / 2, top] : [], share: (value) => value / top };
+  if (!(most > 0)) return { ticks: [], share: () => 0 };
+  const top = roundedUp(most);
+  return { ticks: [0, top / 2, top], share: (value) => value / top };
 }
 
 // One slow request would flatten a linear chart of times.
 function logarithmic(values) {
+  if (!values.length) return linear([]);
   const power = (value) => Math.log10(Math.max(value, 0.1));
-  const low = Math.floor(-largest(values.map((value) => -power(value))));
-  const decades = values.length ? Math.max(1, Math.ceil(largest(values.map(power))) - low) : -1;
+  const low = Math.floor(power(smallest(values)));
+  const decades = Math.max(1, Math.ceil(power(largest(values))) - low);
   const ticks = Array.from({ length: decades + 1 }, (_, decade) => 10 ** (low + decade));
   return { ticks, share: (value) => (power(value) - low) / decades };
 }
 
-// Clears the chart, draws its axes, and gives the positions of times and values.
-function axes(chart, { series, step }, { ticks, share }, format) {
+// Clears the chart, draws axes that span the whole period, and gives the positions of times and values.
+function axes(chart, { first, last, step }, { ticks, share }, format) {
   const { width, height } = chart.getBoundingClientRect();
-  const last = series.at(-1).key;
-  const bars = Math.max(FEWEST_BARS, (last - series[0].key) / step + 1);
-  const first = last - (bars - 1) * step;
+  const bars = (last - first) / step + 1;
   const slot = Math.max(1, width - MARGIN.left - MARGIN.right) / bars;
   const x = (time) => MARGIN.left + ((time - first) / step + 0.5) * slot;
   const y = (value) => MARGIN.top + (1 - share(value)) * (height - MARGIN.top - MARGIN.bottom);
@@ -60,81 +52,94 @@ function axes(chart, { series, step }, { ticks, share }, format) {
       svg("text", { x: MARGIN.left - 8, y: y(value) + 4, "text-anchor": "end" }, value ? format(value) : "0"),
     );
   }
-  for (let bar = Math.ceil(20 / slot); x(first + bar * step) < width - 36; bar += Math.ceil(100 / slot)) {
-    const time = first + bar * step;
-    chart.append(svg("text", { x: x(time), y: height - 3, "text-anchor": "middle" }, timeLabel(time, step)));
+  // From the right, so that the present always has a label.
+  const barsToALabel = Math.ceil((step < DAY ? LABEL_WIDTH * 1.4 : LABEL_WIDTH * 0.7) / slot);
+  for (let time = last; time >= first; time -= barsToALabel * step) {
+    const place = time === last ? { x: width, "text-anchor": "end" } : { x: x(time), "text-anchor": "middle" };
+    chart.append(svg("text", { class: "time", y: height - 3, ...place }, timeLabel(time, step)));
   }
   if (!ticks.length) chart.append(svg("text", { x: width / 2, y: height / 2, "text-anchor": "middle" }, "No figures"));
   return { x, y, slot };
 }
 
-// Each layer is [class, label, its value in a row], from the bottom up.
-function drawBars(chart, data, layers, format) {
-  const stack = (row) => layers.map(([, , value]) => Math.max(0, value(row) ?? 0));
-  const heights = data.series.map((row) => stack(row).reduce((sum, value) => sum + value));
-  const { x, y, slot } = axes(chart, data, linear(heights), format);
+// Each layer has a `kind`, a `label` and the `value` of a row. The first is at the bottom.
+function drawBars(chart, timeline, layers, format) {
+  const heights = timeline.rows.map((row) => sum(layers.map((layer) => layer.value(row))));
+  const { x, y, slot } = axes(chart, timeline, linear(heights), format);
   const width = Math.min(slot * 0.72, 30);
-  for (const row of data.series) {
-    const values = stack(row);
-    const words = values.flatMap((value, layer) => (value ? [`${layers[layer][1]} ${format(value)}`] : []));
-    const bar = svg("g", {}, svg("title", {}, [timeLabel(row.key, data.step), ...words].join("\n")));
+  for (const row of timeline.rows) {
+    const bar = svg("g", {});
+    const words = [timeLabel(row.start, timeline.step)];
     let below = 0;
-    values.forEach((value, layer) => {
-      const box = { x: x(row.key) - width / 2, width, y: y(below + value), height: y(below) - y(below + value) };
-      if (value) bar.append(svg("rect", { class: `solid ${layers[layer][0]}`, rx: 1.5, ...box }));
-      below += value;
-    });
+    for (const { kind, label, value } of layers.filter((layer) => layer.value(row) > 0)) {
+      const above = below + value(row);
+      const box = { x: x(row.start) - width / 2, y: y(above), width, height: y(below) - y(above) };
+      bar.append(svg("rect", { class: `solid ${kind}`, rx: 1.5, ...box }));
+      words.push(`${label} ${format(value(row))}`);
+      below = above;
+    }
+    bar.prepend(svg("title", {}, words.join("\n")));
     chart.append(bar);
   }
 }
 
-// Each line is [class, label, field]. It breaks where there were no requests.
-function drawLines(chart, data, lines, format) {
-  const values = lines.flatMap(([, , field]) => data.series.flatMap((row) => row[field] ?? []));
-  const { x, y } = axes(chart, data, logarithmic(values), format);
-  for (const [kind, label, field] of lines) {
-    const rows = data.series.filter((row) => row[field] != null);
-    const joined = (place) => place && rows[place].key - rows[place - 1].key === data.step;
-    const d = rows.map((row, place) => `${joined(place) ? "L" : "M"}${x(row.key)},${y(row[field])}`).join("");
-    chart.append(svg("path", { class: `curve ${kind}`, d }));
+// Each line has a `kind`, a `label` and the `field` that it follows. It breaks where there were no requests.
+function drawLines(chart, timeline, lines, format) {
+  const values = lines.flatMap(({ field }) => timeline.rows.flatMap((row) => row[field] ?? []));
+  const { x, y } = axes(chart, timeline, logarithmic(values), format);
+  for (const { kind, label, field } of lines) {
+    const rows = timeline.rows.filter((row) => row[field] != null);
+    const moves = rows.map((row, place) => {
+      const joined = rows[place - 1]?.start === row.start - timeline.step;
+      return `${joined ? "L" : "M"}${x(row.start)},${y(row[field])}`;
+    });
+    chart.append(svg("path", { class: `curve ${kind}`, d: moves.join("") }));
     for (const row of rows) {
-      const title = svg("title", {}, `${timeLabel(row.key, data.step)}\n${label} ${format(row[field])}`);
-      chart.append(svg("circle", { class: `solid ${kind}`, cx: x(row.key), cy: y(row[field]), r: 2.2 }, title));
+      const title = svg("title", {}, `${timeLabel(row.start, timeline.step)}\n${label} ${format(row[field])}`);
+      chart.append(svg("circle", { class: `solid ${kind}`, cx: x(row.start), cy: y(row[field]), r: 2.2 }, title));
     }
   }
 }
 
-// The relevance curve, with what was sent coloured beneath it, over a strip of every message's fate.
+// The rarer fates are drawn last, and at least a pixel wide, so that they show in a conversation of any length.
+const DRAWING_ORDER = ["dropped", "summarised", "labelled", "quoted", "stubbed", "kept", "recalled"];
+const STRIP_HEIGHT = 26;
+
+// A strip of every message's fate. Above it, if the plan has scores, is the curve of relevance with what was sent.
 function drawMap(chart, messages) {
+  const scores = messages.flatMap((message) => message.score ?? []);
+  chart.classList.toggle("scored", scores.length > 0);
   const { width, height } = chart.getBoundingClientRect();
-  const [top, floor, strip] = [18, height - 42, 18];
   const slot = width / messages.length;
-  const scores = messages.filter((message) => message.score != null).map((message) => message.score);
-  const [low, high] = [-largest(scores.map((score) => -score)), largest(scores)];
-  const y = ({ score }) => floor - 2 - (((score ?? low) - low) / (high - low || 1)) * (floor - 2 - top);
-  chart.replaceChildren(svg("line", { id: "cursor", class: "cursor", y1: top - 4, y2: floor + strip + 10 }));
+  const stripBottom = height - 20;
+  const stripTop = stripBottom - STRIP_HEIGHT;
+  const floor = stripTop - 5;
+  const low = smallest(scores);
+  const spread = largest(scores) - low || 1;
+  const x = (message) => (message.index + 0.5) * slot;
+  const y = (message) => floor - 2 - (((message.score ?? low) - low) / spread) * (floor - 20);
+  const thickness = slot > 6 ? slot - 2 : Math.max(slot, 1);
+  const column = (message, top, bottom) => `M${x(message) - thickness / 2},${top}h${thickness}V${bottom}h${-thickness}Z`;
+  chart.replaceChildren();
   if (scores.length) {
-    const points = messages.map((message) => [(message.index + 0.5) * slot, y(message)]);
-    const line = path([[0, points[0][1]], ...points, [width, points.at(-1)[1]]]);
+    const points = messages.map((message) => `L${x(message).toFixed(1)},${y(message).toFixed(1)}`);
+    const line = `M0,${y(messages[0])}${points.join("")}H${width}`;
     chart.append(
       svg("path", { class: "faint dropped", d: `${line}V${floor}H0Z` }),
       svg("path", { class: "curve relevance", d: line }),
+      svg("text", { x: 0, y: 11 }, "Relevance to the newest question"),
     );
   }
-  const caption = scores.length ? "Relevance to the newest question" : "This plan needed no relevance scores";
-  chart.append(svg("text", { x: 0, y: 11 }, caption));
-  const wide = slot > 6 ? slot - 2 : Math.max(slot, 1);
-  const column = ({ index }, from, to) => `M${(index + 0.5) * slot - wide / 2},${from}h${wide}V${to}h${-wide}Z`;
-  // The rarer fates are drawn last, and at least a pixel wide, so that they show in a conversation of any length.
-  for (const fate of ["dropped", "summarised", "kept", "recalled"]) {
+  for (const fate of DRAWING_ORDER) {
     const own = messages.filter((message) => message.fate === fate);
-    const cells = own.map((message) => column(message, floor + 5, floor + 5 + strip));
-    const sent = scores.length && (fate === "kept" || fate === "recalled");
-    const columns = sent ? own.map((message) => column(message, y(message), floor)) : [];
-    const d = [...cells, ...columns].join("");
+    const shapes = own.map((message) => column(message, stripTop, stripBottom));
+    const rises = scores.length > 0 && (fate === "kept" || fate === "recalled");
+    const columns = rises ? own.map((message) => column(message, y(message), floor)) : [];
+    const d = [...shapes, ...columns].join("");
     if (d) chart.append(svg("path", { class: `solid ${fate}`, d, "shape-rendering": "crispEdges" }));
   }
   chart.append(
+    svg("line", { id: "cursor", class: "cursor", y1: scores.length ? 14 : 0, y2: stripBottom + 5 }),
     svg("text", { x: 0, y: height - 4 }, "Oldest"),
     svg("text", { x: width, y: height - 4, "text-anchor": "end" }, "Newest"),
   );
