@@ -38,11 +38,11 @@ def eventually(check, seconds=60):
 
 
 @contextmanager
-def serving(app):
+def serving(app, ssl_context=None):
     """Runs an aiohttp application in a thread, and gives its URL."""
     loop, runner, port = asyncio.new_event_loop(), web.AppRunner(app, shutdown_timeout=0.2), free_port()
     loop.run_until_complete(runner.setup())
-    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", port).start())
+    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", port, ssl_context=ssl_context).start())
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     try:

@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 from gateway.config.routes import DEMO, Route, Target
 
 _ANTHROPIC = "https://api.anthropic.com"
+_CHATGPT = "chatgpt.com"
 _OLLAMA = "http://127.0.0.1:11434"
 _OLLAMA_PROVIDERS = ("ollama", "ollama_chat")
 # litellm's names for servers that their users run themselves.
@@ -12,6 +13,7 @@ _SELF_HOSTED = (None, "openai", "hosted_vllm", "lm_studio", "llamafile", *_OLLAM
 # Under the names that litellm's price map has for them.
 _PROVIDERS = {
     "api.openai.com": "openai",
+    _CHATGPT: "openai",
     "api.anthropic.com": "anthropic",
     "generativelanguage.googleapis.com": "gemini",
     "api.mistral.ai": "mistral",
@@ -34,6 +36,11 @@ def provider_of(route: Route) -> str | None:
 def _hosted_by(route: Route) -> str | None:
     host = urlsplit(route.base_url or "").hostname or ""
     return "azure" if host.endswith(".openai.azure.com") else _PROVIDERS.get(host)
+
+
+def is_subscription(route: Route) -> bool:
+    """Such a service offers OpenAI's models through a private API, which may refuse the public one's fields."""
+    return route.provider in ("chatgpt", "github_copilot") or urlsplit(route.base_url or "").hostname == _CHATGPT
 
 
 def root(url: str) -> str:

@@ -9,7 +9,7 @@ from gateway.config.routes import DEMO, Price, Target
 from gateway.config.settings import Config
 from gateway.errors import ConfigError
 from gateway.models import prices
-from gateway.models.hosts import looks_like_ollama, provider_of
+from gateway.models.hosts import is_subscription, looks_like_ollama, provider_of
 from gateway.models.model import HOUR, LOCAL_CACHE, UNPRICED_CACHE, Model, PromptCache
 
 # A model's tokens for each of o200k's, until its upstream has reported some. Claude's are known to be 15 to 20% more,
@@ -145,7 +145,7 @@ def _family_cache(target: Target) -> PromptCache:
     if target.provider == "bedrock" and "nova" in name:
         return _NOVA_CACHE
     if _HITS_AT_BREAKPOINTS.search(name):
-        return _BREAKPOINT_CACHE
+        return replace(_BREAKPOINT_CACHE, takes_marks=not is_subscription(target))
     if _OPENAI.search(name):
         return PromptCache(read=0.1, max_ttl=HOUR if _BRIEF_RETENTION.search(name) else _DAY)
     unknown = PromptCache(read=0.1, max_ttl=math.inf)

@@ -28,6 +28,8 @@ class PromptCache:
     """Only what a request marks is cached, as with Claude."""
     at_breakpoints: bool = False
     """A hit ends where an earlier request ended or was marked, as from GPT-5.6 on."""
+    takes_marks: bool = True
+    """False where a breakpoint of Winnow's might be refused."""
     long_write: float | None = None
     """The price of a write whose mark asks for `long_ttl`."""
     long_ttl: float = HOUR

@@ -15,7 +15,7 @@ from gateway.state.plans import Balance, Precedent
 _MISSES = 2
 _RETRY_EVERY = 8
 # A hit or a miss on fewer tokens of history than this is lost in the rounding of the provider's count.
-_TELLING = 512
+_TELLING = 256
 _PAUSES_KEPT = 16
 _PER_MILLION = 1e6
 
@@ -91,11 +91,16 @@ class Ledger:
         if not (cache and before and before.same_head):
             return 0, 0
         messages, tokens = self._overlap(plan, before)
-        if cache.at_breakpoints and before.plan and messages < len(before.plan.kept):
+        if cache.at_breakpoints and not self._extends(messages):
             # The only breakpoint short of the previous request's end is the one after its system prompt.
-            head_marked = self.balance.cut or self.client_marks
+            head_marked = self.client_marks or (self.balance.cut and cache.takes_marks)
             return (self.conversation.head, self._head) if head_marked else (0, 0)
         return messages, tokens
+
+    def _extends(self, shared_messages: int) -> bool:
+        """Whether a plan that shares that many messages with the previous request shares them all."""
+        before = self.precedent
+        return bool(before and before.plan and shared_messages == len(before.plan.kept))
 
     def _overlap(self, plan: Plan, before: Precedent) -> tuple[int, int]:
         """How many of the plan's messages, and how many tokens, open the previous request too."""
@@ -181,7 +186,7 @@ class Ledger:
         if tokens >= cache.minimum:
             ends.append(messages)
         before = self.precedent
-        if before and before.plan and (steady or messages == len(before.plan.kept)):
+        if before and before.plan and (steady or self._extends(messages)):
             if before.rewritten:
                 ends.append(len(plan.kept) - 1)
             elif cache.opt_in:  # The other kind marks a request's end by itself.
@@ -189,7 +194,7 @@ class Ledger:
         return sorted({plan.kept[end - 1] for end in ends if end})
 
     def _needs_marks(self, cache: PromptCache, plan: Plan) -> bool:
-        if plan.tokens < cache.minimum:
+        if plan.tokens < cache.minimum or not cache.takes_marks:
             return False
         if cache.at_breakpoints:
             return plan.changes(self.conversation) or self._client_defeats_cache
@@ -274,12 +279,15 @@ class Ledger:
         cache = self.model.cache
         if not (cache and usage and usage.cached is not None and self._caches(marked)):
             return None
-        telling = max(cache.minimum, _TELLING)
-        found = usage.cached / self._scale(plan, usage) - self._head
-        expected = self._reusable(plan)[1] - self._head
-        if expected >= telling:
-            return found > expected / 2
-        return True if found >= telling else None
+        # Where the provider's count and Winnow's disagree, the reading that favours a hit is taken.
+        scale = min(self._scale(plan, usage), usage.prompt / plan.tokens)
+        found = usage.cached / scale - self._head
+        messages, reusable = self._reusable(plan)
+        # An opt-in cache holds only what was marked, so after a cut it may miss a prefix that has not changed.
+        due = self._extends(messages) or not cache.opt_in
+        if due and reusable >= max(self._head, cache.minimum) + _TELLING:
+            return found > (reusable - self._head) / 2
+        return True if found >= _TELLING else None
 
     def _cached_without(self, whole: float, scale: float, hit: bool | None, usage: Usage | None) -> float:
         """The model's tokens of the client's own request that would have been cached. Doubt counts as a hit."""

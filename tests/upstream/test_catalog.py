@@ -45,6 +45,7 @@ def servers(new_home):
             "unknown-*": {"base_url": upstream.url},
             "small-*": {"base_url": upstream.url, "context_window": WINDOW},
             "large-*": {"base_url": upstream.url, "context_window": 100_000},
+            "claude-*": {"base_url": upstream.url, "context_window": WINDOW},
             "gpt-4": {"base_url": upstream.url},
             "vllm": {"base_url": f"{local}/vllm/v1", "upstream_model": "gpt-4o"},
             "llama": {"base_url": f"{local}/llama/v1"},
@@ -66,9 +67,10 @@ def ask(servers):
     """A family's name stands for a model of it that no other test has used."""
     number = next(numbers)
 
-    def post(model, messages):
-        body = {"model": model.replace("*", str(number)), "messages": messages, "max_tokens": 100}
-        return httpx.post(f"{servers[0].url}/v1/chat/completions", json=body, timeout=60)
+    def post(model, messages, key="ann", **fields):
+        body = {"model": model.replace("*", str(number)), "messages": messages, "max_tokens": 100, **fields}
+        headers = {"authorization": f"Bearer {key}"}
+        return httpx.post(f"{servers[0].url}/v1/chat/completions", json=body, headers=headers, timeout=60)
 
     return post
 
@@ -173,3 +175,130 @@ def test_one_callers_oversized_file_does_not_shrink_the_window_for_all(ask, upst
     sent(ask("large-*", [user([file]), assistant("Read."), *chat(40)[1:]]))
     assert upstream.requests[1].tokens < upstream.requests[0].tokens
     assert ask("large-*", chat(120)).headers["x-winnow-tokens-saved"] == "0"
+
+
+@pytest.mark.parametrize(
+    "handler", [failing(400, STATED), failing(400, BLIND), answering(usage={"prompt_tokens": 50_000})]
+)
+def test_what_one_key_teaches_stays_with_that_key(ask, upstream, handler):
+    upstream.script(handler)
+    sent(ask("large-*", chat(120)))
+    assert ask("large-*", chat(250), key="bob").headers["x-winnow-tokens-saved"] == "0"
+    assert ask("large-*", chat(250)).headers["x-winnow-tokens-saved"] != "0"
+
+
+@pytest.mark.parametrize(
+    ("first", "fields"),
+    [([{"type": "file", "file": {"file_id": "file-1"}}], {}), ("Look it up.", {"web_search_options": {}})],
+)
+def test_a_count_that_includes_a_file_or_a_search_teaches_nothing(ask, upstream, first, fields):
+    upstream.script(answering(usage={"prompt_tokens": 50_000}))
+    sent(ask("large-*", [user(first), assistant("Done."), *chat(120)[1:]], **fields))
+    assert ask("large-*", chat(250)).headers["x-winnow-tokens-saved"] == "0"
+
+
+def pasted(tokens):
+    return "word " * tokens
+
+
+def ending_in_a_result(tokens):
+    call = {"id": "c1", "type": "function", "function": {"name": "read", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "c1", "content": pasted(tokens)}
+    return [user("Read it."), {"role": "assistant", "tool_calls": [call]}, result]
+
+
+@pytest.mark.parametrize("messages", [[user(pasted(3800))], ending_in_a_result(3800)])
+def test_neither_a_margin_nor_a_learned_ratio_refuses_or_shortens_the_newest_messages(ask, upstream, messages):
+    upstream.default = model_with()
+    sent(ask("small-*", messages))
+    assert upstream.last.messages == messages
+    upstream.script(*[model_with(density=2)] * 2)
+    sent(ask("small-*", chat(10)))
+    sent(ask("small-*", chat(10)))
+    sent(ask("small-*", messages))
+    assert upstream.last.messages == messages
+
+
+def test_a_result_is_shortened_once_the_upstream_has_refused_it(ask, upstream):
+    upstream.default = model_with(density=1.2)
+    messages = ending_in_a_result(3800)
+    assert sent(ask("small-*", messages)) < WINDOW / 1.2
+    assert upstream.requests[0].messages == messages
+
+
+def test_claude_takes_a_prompt_that_leaves_less_room_than_max_tokens(ask, upstream):
+    assert sent(ask("claude-*", [user(pasted(3000))], max_tokens=WINDOW)) > 3000
+    assert ask("claude-*", chat(20), max_tokens=WINDOW).headers["x-winnow-tokens-saved"] == "0"
+    assert ask("small-*", [user(pasted(3000))], max_tokens=WINDOW).status_code == 400
+
+
+class Ollama:
+    """The part of Ollama's own API that says where and how a model runs."""
+
+    def __init__(self):
+        self.loaded = set()
+        self.app = web.Application()
+        self.app.add_routes(
+            [web.get("/api/ps", self.running), web.post("/api/show", self.show), web.post("/api/generate", self.load)]
+        )
+
+    async def running(self, request):
+        return web.json_response({"models": [{"name": name, "context_length": 2048} for name in self.loaded]})
+
+    async def show(self, request):
+        shown = {"model_info": {"general.architecture": "qwen3", "qwen3.context_length": 262_144}}
+        if (await request.json())["model"] == "copy-of-a-cloud-model":
+            shown["remote_host"] = "https://cloud.invalid"
+        return web.json_response(shown)
+
+    async def load(self, request):
+        self.loaded.add((await request.json())["model"])
+        return web.json_response({"done": True})
+
+
+@pytest.fixture
+def ollama(configure):
+    """Gives the stand-in, and a function that runs a coroutine function on a gateway's upstreams and a route."""
+    server = Ollama()
+
+    async def run(work, model, **route):
+        config = configure({"*": {"base_url": f"{url}/v1", **route}})
+        upstreams = Upstreams(config)
+        try:
+            return await work(upstreams, config.target(model))
+        finally:
+            await upstreams.close()
+
+    with serving(server.app) as url:
+        yield server, lambda *args, **route: asyncio.run(run(*args, **route))
+
+
+def describe(upstreams, target):
+    return Catalog(upstreams.local.ask).describe(target, b"")
+
+
+def test_an_ollama_under_any_port_and_name_is_found_though_its_route_names_a_window(ollama):
+    model = ollama[1](describe, "qwen3:8b", context_window="32k")
+    assert (model.window, model.truncates) == (2048, True)
+
+
+@pytest.mark.parametrize("name", ["qwen3:480b-cloud", "glm-5:cloud", "copy-of-a-cloud-model"])
+def test_a_cloud_model_has_its_full_window_and_is_not_loaded(ollama, name):
+    server, run = ollama
+    model = run(describe, name, provider="ollama")
+    assert (model.window, model.truncates, server.loaded) == (262_144, False, set())
+
+
+def test_ollamas_cache_is_known_to_be_empty_once_it_has_had_to_load_the_model(ollama):
+    async def loads(upstreams, target):
+        times = []
+        for unload in (False, True, False):
+            if unload:
+                server.loaded.clear()
+            times.append((await upstreams.local.ask(target, target.base_url)).loaded_at)
+        return times
+
+    server, run = ollama
+    server.loaded.add("qwen3:8b")
+    found_running, loaded, still_running = run(loads, "qwen3:8b")
+    assert 0 == found_running < loaded == still_running

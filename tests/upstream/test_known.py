@@ -98,3 +98,8 @@ def test_the_route_comes_before_the_map(configure):
 def test_the_map_is_never_used_for_ollama(shipped, name):
     model = known_model(shipped.target(name))
     assert (model.window, model.truncates, model.price, model.cache) == (4096, True, None, LOCAL_CACHE)
+
+
+def test_ollamas_cloud_models_are_not_held_to_its_default_window(shipped):
+    model = known_model(shipped.target("ollama/gpt-oss:120b-cloud"))
+    assert (model.window, model.truncates) == (None, False)

@@ -49,6 +49,25 @@ def body(message, **fields):
             Overflow(window=4096, prompt=5000),
         ),
         (body("the input length exceeds the context length"), Overflow()),
+        (
+            body("You passed 5000 input tokens. However, the model's context length is only 4096 tokens."),
+            Overflow(window=4096, prompt=5000),
+        ),
+        (body("The number of tokens to keep from the initial prompt is greater than the context length"), Overflow()),
+        (body("Please reduce the length of the messages or completion."), Overflow()),
+        (
+            body("The input (9000 tokens) is longer than the model's context length (8192 tokens)."),
+            Overflow(window=8192, prompt=9000),
+        ),
+        (
+            body("`inputs` tokens + `max_new_tokens` must be <= 4096. Given: 5000 `inputs` tokens"),
+            Overflow(window=4096, prompt=5000),
+        ),
+        (body("prompt token count of 70000 exceeds the limit of 64000"), Overflow(max_input=64000, prompt=70000)),
+        (body("Your request exceeded model token limit: 131072"), Overflow(max_input=131072)),
+        (body("Range of input length should be [1, 30720]"), Overflow(max_input=30720)),
+        (body("This conversation is too long for the selected model."), Overflow()),
+        (body("Context window overflow."), Overflow()),
     ],
 )
 def test_each_providers_overflow_is_recognised_with_its_numbers(reply, expected):
@@ -61,6 +80,13 @@ def test_each_providers_overflow_is_recognised_with_its_numbers(reply, expected)
     [
         (429, body("Too many input tokens, please wait.")),
         (400, body("Invalid value for 'temperature'.")),
+        (413, body("Too many input tokens per minute (TPM): Limit 6000. Please reduce your message size.")),
+        (400, body("max_tokens is too large: 50000. This model supports at most 16384 completion tokens.")),
+        (400, body("max_tokens: 100000 > 64000, which is the maximum allowed number of output tokens")),
+        (400, body("max_tokens exceeds the output token limit of 8192")),
+        (400, body("Invalid 'input[3].call_id': string too long. Expected a string with maximum length 64.")),
+        (400, body("messages.0.content.1.image.source.base64: image exceeds 5 MB maximum")),
+        (500, body("context deadline exceeded")),
         (400, body("[{'msg': 'Field required', 'input': {'content': 'maximum context length is 300 tokens'}}]")),
         (502, b"\xff\xfe<html>"),
     ],

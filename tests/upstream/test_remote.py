@@ -6,7 +6,9 @@ from aiohttp import web
 
 from gateway.errors import ConfigError, UpstreamError
 from gateway.proxy.transports.dispatch import remote_models
+from gateway.search.summaries import Abstracts
 from gateway.search.tokens import count
+from gateway.state.memory import NoStore
 from tests.upstreams import answering, chat_upstream, failing
 
 
@@ -64,3 +66,32 @@ def test_an_answer_of_no_use_is_an_error(served, handler):
 def test_an_unrouted_model_is_a_mistake_in_the_config(served):
     with pytest.raises(ConfigError, match="no route"):
         served[0].encoder("other", "", "")
+
+
+def saying(content, finish_reason="stop", **fields):
+    async def handle(request):
+        choice = {"message": {"content": content, **fields}, "finish_reason": finish_reason}
+        return web.json_response({"choices": [choice]})
+
+    return handle
+
+
+@pytest.mark.parametrize(
+    "handler",
+    [
+        saying("Quota exhausted.", "error"),
+        saying("They chose", "content_filter"),
+        saying("They chose", "length"),
+        saying("<think>Let me see"),
+        saying("<think>Let me see.</think>"),
+        saying("No.", refusal="I cannot help with that."),
+    ],
+)
+def test_a_reply_that_failed_or_was_filtered_or_cut_off_is_not_kept_as_the_summary(served, handler):
+    remote, upstream = served
+    abstracts = Abstracts(remote.condenser("model"), NoStore())
+    lines = ["user: A long talk about towns."] * 9
+    upstream.script(handler, saying("<think>Towns, then.</think>\nThey chose Delft."))
+    with pytest.raises(UpstreamError, match="no summary"):
+        abstracts.write(b"", lines, 20)
+    assert abstracts.write(b"", lines, 20) == "They chose Delft."
