@@ -1,8 +1,13 @@
 """A real Redis on loopback."""
 
+import select
 import signal
+import socket
+import socketserver
 import subprocess
-from contextlib import contextmanager
+import threading
+import time
+from contextlib import contextmanager, suppress
 
 from tests.servers import eventually, free_port, is_listening
 
@@ -29,6 +34,38 @@ class RedisServer:
             yield
         finally:
             self._process.send_signal(signal.SIGCONT)
+
+    @contextmanager
+    def behind_a_relay(self):
+        with Relay(self.port) as relay:
+            threading.Thread(target=relay.serve_forever, daemon=True).start()
+            try:
+                yield relay
+            finally:
+                relay.shutdown()
+
+
+class Relay(socketserver.ThreadingTCPServer):
+    """Passes on what a local port says, `delay` seconds late."""
+
+    daemon_threads = True
+
+    def __init__(self, port):
+        super().__init__(("127.0.0.1", 0), None)
+        self.url = f"redis://127.0.0.1:{self.server_address[1]}/0"
+        self.delay = 0
+        self._port = port
+
+    def finish_request(self, client, address):
+        with socket.create_connection(("127.0.0.1", self._port)) as server, suppress(OSError):
+            while True:
+                [source, *_], _, _ = select.select([client, server], [], [])
+                data = source.recv(2**16)
+                if not data:
+                    return
+                if source is server:
+                    time.sleep(self.delay)
+                (client if source is server else server).sendall(data)
 
 
 @contextmanager

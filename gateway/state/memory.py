@@ -1,5 +1,7 @@
-"""What this process has seen lately."""
+"""What this process has seen lately, alone or in front of the store."""
 
+import hashlib
+import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar, cast
@@ -7,6 +9,8 @@ from weakref import WeakValueDictionary
 
 import msgspec
 from cachetools import LRUCache
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from gateway.state.store import Store
 
@@ -15,13 +19,15 @@ V = TypeVar("V")
 
 # What Python spends on an entry besides its payload, in bytes.
 _ENTRY = 300
+_NONCE = 12
 
 
 class Allowance:
     """Bytes that several memos share, so that memory does not depend on how the traffic is divided among them."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity, self.weight = capacity, 0
+        self.capacity = capacity
+        self.weight = 0
         self.memos: list[Memo[Any, Any]] = []
 
 
@@ -33,15 +39,18 @@ class Memo(Generic[K, V]):
     """
 
     def __init__(self, capacity: int | Allowance, weigh: Callable[[V], int]) -> None:
-        self._allowance, self._weigh = Allowance(capacity) if isinstance(capacity, int) else capacity, weigh
+        self._allowance = Allowance(capacity) if isinstance(capacity, int) else capacity
+        self._weigh = weigh
         self._young: dict[K, V] = {}
         self._old: dict[K, V] = {}
         self._allowance.memos.append(self)
 
     def get(self, key: K) -> V | None:
         value = self._young.get(key)
-        if value is None and (value := self._old.get(key)) is not None:
-            self.put(key, value)
+        if value is None:
+            value = self._old.get(key)
+            if value is not None:
+                self.put(key, value)
         return value
 
     def put(self, key: K, value: V) -> None:
@@ -49,28 +58,35 @@ class Memo(Generic[K, V]):
         if allowance.weight > allowance.capacity:
             allowance.weight = 0
             for memo in allowance.memos:
-                memo._old, memo._young = memo._young, {}
+                memo._old = memo._young
+                memo._young = {}
         self._young[key] = value
         allowance.weight += self._weigh(value) + _ENTRY
 
     def gaps(self, keys: Sequence[K]) -> list[int]:
         """The positions of the unknown keys."""
-        young, old = self._young, self._old
+        young = self._young
+        old = self._old
         return [position for position, key in enumerate(keys) if key not in young and key not in old]
 
     def fill(self, keys: Sequence[K], compute: Callable[[list[int]], Sequence[V]]) -> list[V]:
         """The value of each key. `compute` is given the positions of the unknown ones, each key once."""
         values = list(map(self._young.get, keys))
         gaps = [position for position, value in enumerate(values) if value is None]
-        if gaps:
-            found = {keys[position]: self.get(keys[position]) for position in gaps}
-            unknown = {keys[position]: position for position in reversed(gaps) if found[keys[position]] is None}
-            positions = sorted(unknown.values())
-            for position, value in zip(positions, compute(positions) if positions else (), strict=True):
+        found: dict[K, V | None] = {}
+        unknown = []
+        for position in gaps:
+            key = keys[position]
+            if key not in found:
+                found[key] = self.get(key)
+                if found[key] is None:
+                    unknown.append(position)
+        if unknown:
+            for position, value in zip(unknown, compute(unknown), strict=True):
                 found[keys[position]] = value
                 self.put(keys[position], value)
-            for position in gaps:
-                values[position] = found[keys[position]]
+        for position in gaps:
+            values[position] = found[keys[position]]
         return cast("list[V]", values)
 
 
@@ -95,10 +111,16 @@ class Recent(Generic[K, V]):
 
 
 class Cached:
-    """Values computed once from content: looked for in memory, then in the store."""
+    """Values computed once from content: looked for in memory, then in the store.
+
+    A key is a digest of the content, and must be stored nowhere. In the store, each value is encrypted under its key,
+    so only someone who has the content can read what was computed from it.
+    """
 
     def __init__(self, store: Store, kind: str, capacity: int = 2**24, ttl: float | None = None) -> None:
-        self._store, self._kind, self._ttl = store, kind, ttl
+        self._store = store
+        self._kind = kind
+        self._ttl = ttl
         self._memo: Memo[bytes, bytes] = Memo(capacity, len)
 
     def fill(
@@ -107,16 +129,42 @@ class Cached:
         """Without `look` the store is only written to: for values that are computed sooner than they are found."""
 
         def fetch(positions: list[int]) -> list[bytes]:
-            names = {position: f"{self._kind}:{keys[position].hex()}" for position in positions}
-            stored = self._store.get(list(names.values())) if look else [None] * len(names)
-            values = dict(zip(positions, stored, strict=True))
-            if missing := [position for position, value in values.items() if value is None]:
+            slots = {position: _Slot(self._kind, keys[position]) for position in positions}
+            values: dict[int, bytes | None] = dict.fromkeys(positions)
+            if look:
+                records = self._store.get([slot.name for slot in slots.values()])
+                for position, record in zip(positions, records, strict=True):
+                    values[position] = slots[position].decrypted(record)
+            missing = [position for position, value in values.items() if value is None]
+            if missing:
                 fresh = dict(zip(missing, compute(missing), strict=True))
-                self._store.put({names[position]: value for position, value in fresh.items()}, self._ttl)
+                encrypted = {slots[position].name: slots[position].encrypted(fresh[position]) for position in missing}
+                self._store.put(encrypted, self._ttl)
                 values.update(fresh)
             return cast("list[bytes]", list(values.values()))
 
-        return self._memo.fill(keys, fetch)
+        return self._memo.fill(keys, compute if isinstance(self._store, NoStore) else fetch)
+
+
+class _Slot:
+    """Where a value lies in the store, and the secret that it is encrypted with. Neither can be had from the other."""
+
+    def __init__(self, kind: str, key: bytes) -> None:
+        derived = hashlib.sha256(kind.encode() + key).digest()
+        self.name = f"{kind}:{derived[:16].hex()}"
+        self._secret = derived[16:]
+
+    def encrypted(self, value: bytes) -> bytes:
+        nonce = os.urandom(_NONCE)
+        return nonce + AESGCM(self._secret).encrypt(nonce, value, None)
+
+    def decrypted(self, record: bytes | None) -> bytes | None:
+        if record is None:
+            return None
+        try:
+            return AESGCM(self._secret).decrypt(record[:_NONCE], record[_NONCE:], None)
+        except (InvalidTag, ValueError):
+            return None
 
 
 class NoStore:

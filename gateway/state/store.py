@@ -29,7 +29,7 @@ class Store(Protocol):
     def close(self) -> None: ...
 
 
-class Entry(NamedTuple):
+class _Write(NamedTuple):
     value: bytes
     ttl: float
     """Zero deletes the key."""
@@ -50,8 +50,11 @@ class Backend(Protocol):
     def read(self, keys: Sequence[str]) -> list[bytes | None]:
         """From any thread."""
 
-    def write(self, entries: Mapping[str, Entry]) -> None:
-        """From one thread. With no entries, it still mends what it can and shows that the backend works."""
+    def write(self, entries: Mapping[str, tuple[bytes, float]]) -> None:
+        """Each value with the seconds that it is to last, where zero deletes the key. From one thread.
+
+        With no entries, it still mends what it can and shows that the backend works.
+        """
 
     def sizes(self) -> Iterable[tuple[str, int]]:
         """Each key, and the length of its value."""
@@ -83,18 +86,23 @@ class BufferedStore:
     def __init__(self, backend: Backend, workers: bool = False) -> None:
         """`workers` says that other processes on this machine serve the same clients."""
         self._shared = workers or not backend.local
-        self.local, self.failing = backend.local, False
-        self._backend, self._closing = backend, False
-        self._pending: dict[str, Entry] = {}
-        self._writing: dict[str, Entry] = {}
+        self.local = backend.local
+        self.failing = False
+        self._backend = backend
+        self._closing = False
+        self._pending: dict[str, _Write] = {}
+        self._writing: dict[str, _Write] = {}
         self._weight = 0
         self._written: Future[None] = Future()
-        self._lock, self._work, self._hurry = threading.Lock(), threading.Event(), threading.Event()
+        self._lock = threading.Lock()
+        self._work = threading.Event()
+        self._hurry = threading.Event()
         self._writer = threading.Thread(target=self._run, name="store", daemon=True)
         self._writer.start()
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
-        pending, writing = self._pending, self._writing
+        pending = self._pending
+        writing = self._writing
         unwritten = [pending.get(key) or writing.get(key) for key in keys]
         records: Sequence[bytes | None] = [None] * len(keys)
         if not (self.failing or all(unwritten)):
@@ -112,14 +120,14 @@ class BufferedStore:
         with self._lock:
             for key, value in items.items():
                 if self._weight < MAX_PENDING:
-                    self._pending[key] = Entry(value, ttl or DEFAULT_TTL)
+                    self._pending[key] = _Write(value, ttl or DEFAULT_TTL)
                     self._weight += len(key) + len(value)
         if not self._work.is_set():
             self._work.set()
 
     def delete(self, keys: Sequence[str]) -> None:
         with self._lock:
-            self._pending.update(dict.fromkeys(keys, Entry(b"", 0)))
+            self._pending.update(dict.fromkeys(keys, _Write(b"", 0)))
         self._work.set()
 
     def flush(self) -> Future[None]:
@@ -152,10 +160,14 @@ class BufferedStore:
         self._work.clear()
         self._hurry.clear()
         with self._lock:
-            last, written, self._writing = self._closing, self._written, self._pending
-            self._pending, self._written, self._weight = {}, Future(), 0
+            last = self._closing
+            written = self._written
+            self._writing = self._pending
+            self._pending = {}
+            self._written = Future()
+            self._weight = 0
         try:
-            sealed = {key: Entry(value + _checksum(key, value), ttl) for key, (value, ttl) in self._writing.items()}
+            sealed = {key: (value + _checksum(key, value), ttl) for key, (value, ttl) in self._writing.items()}
             self._backend.write(sealed)
             if self.failing:
                 logger.warning("The cache in %s works again.", self._backend.place)
@@ -178,4 +190,7 @@ def _checksum(key: str, value: bytes) -> bytes:
 
 
 def _verified(key: str, record: bytes | None) -> bytes | None:
-    return value if record and record.endswith(_checksum(key, value := record[:-_CHECKSUM])) else None
+    if not record:
+        return None
+    value = record[:-_CHECKSUM]
+    return value if record.endswith(_checksum(key, value)) else None

@@ -4,9 +4,8 @@ import random
 import resource
 import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import ExitStack, closing
 
-import diskcache
 import pytest
 
 from gateway.state import store as buffered
@@ -88,19 +87,38 @@ def test_only_its_owner_can_enter_the_folder(folder):
     assert folder.stat().st_mode & 0o777 == 0o700
 
 
-def test_a_planted_row_neither_runs_code_nor_deletes_a_file(folder, tmp_path):
+def test_a_planted_row_runs_no_code(folder, tmp_path):
     class Trap:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "sprung"),)
 
-    (victim := tmp_path / "victim").touch()
     with opened(folder) as store:
         write(store, {"plan1:a": b"a", "plan1:b": b"b"})
-        sql(folder, "UPDATE Cache SET mode = ?, value = ?", diskcache.core.MODE_PICKLE, pickle.dumps(Trap()))
-        sql(folder, "UPDATE Cache SET filename = ?, expire_time = 1 WHERE key = 'plan1:b'", str(victim))
+        sql(folder, "UPDATE Cache SET value = ? WHERE key = 'plan1:a'", pickle.dumps(Trap()))
+        sql(folder, "UPDATE Cache SET value = 'text', expires = 'never' WHERE key = 'plan1:b'")
         assert store.get(["plan1:a", "plan1:b"]) == [None, None]
         assert works(store)
-    assert victim.exists() and not (tmp_path / "sprung").exists()
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_cache_of_another_version_is_replaced_without_a_warning_and_none_of_it_stays(folder, caplog):
+    folder.mkdir()
+    sql(folder, "CREATE TABLE Cache (key BLOB, raw INTEGER, value BLOB)")
+    sql(folder, "INSERT INTO Cache VALUES ('summary1:a', 1, 'a summary in clear')")
+    with opened(folder) as store:
+        assert works(store)
+    assert b"in clear" not in b"".join(path.read_bytes() for path in folder.iterdir())
+    assert not caplog.text
+
+
+def test_workers_that_start_together_end_up_with_one_file(folder, monkeypatch, caplog):
+    monkeypatch.setattr("gateway.state.disk.WRITE_TIMEOUT", 30)
+    with ExitStack() as stack:
+        stores = [stack.enter_context(opened(folder)) for _ in range(6)]
+        for number, store in enumerate(stores):
+            write(store, {f"plan1:{number}": b"kept"})
+        assert stores[0].get([f"plan1:{number}" for number in range(6)]) == [b"kept"] * 6
+    assert not caplog.text
 
 
 def test_a_value_damaged_inside_a_sound_file_is_a_miss(folder):
@@ -136,7 +154,7 @@ DAMAGE = {
     "emptied": empty,
     "scrambled": scramble,
     "table dropped": lambda folder: sql(folder, "DROP TABLE Cache"),
-    "strange settings": lambda folder: sql(folder, "INSERT INTO Settings VALUES ('disk_nonsense', 1)"),
+    "column renamed": lambda folder: sql(folder, "ALTER TABLE Cache RENAME expires TO nonsense"),
 }
 
 

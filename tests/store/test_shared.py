@@ -13,7 +13,8 @@ from gateway.cli.main import app
 from gateway.config.settings import StoreSettings
 from gateway.errors import ConfigError
 from gateway.state import store as buffered
-from gateway.state.opening import open_store
+from gateway.state.memory import RecordStore
+from gateway.state.opening import open_backend, open_store
 from tests.conftest import need_module, need_program
 from tests.conversations import assistant, chat, user
 from tests.server.calls import ask, saved
@@ -50,6 +51,35 @@ def test_what_is_shared_can_at_once_be_read_by_another_worker_and_expires(settin
             asyncio.run(store.share())
             assert other.get(["plan1:a", "plan1:c"]) == [b"lasting", None]
             eventually(lambda: other.get(["plan1:b"]) == [None])
+
+
+def test_a_deleted_record_is_gone_at_once_and_then_for_every_worker(settings, tmp_path):
+    with opened(settings, tmp_path) as store:
+        records = RecordStore(store, "plan1", str, 600, 10_000)
+        records.put(b"a", "dropped")
+        records.put(b"b", "kept")
+        store.flush().result(60)
+        records.delete([b"a", b"never stored"])
+        assert [records.get(b"a"), records.get(b"b")] == [None, "kept"]
+    with closing(open_backend(StoreSettings(**settings), tmp_path)) as backend:
+        assert [key for key, _ in backend.sizes()] == [f"plan1:{b'b'.hex()}"]
+
+
+@pytest.mark.parametrize("delay", [0.7, 0.2], ids=["past the timeout", "within it"])
+def test_a_slow_redis_counts_as_failing_is_logged_and_is_used_again_once_it_is_quick(server, tmp_path, caplog, delay):
+    with server.behind_a_relay() as relay, opened({"redis_url": relay.url}, tmp_path) as store:
+        eventually(lambda: store.put({"plan1:a": b"a"}) or store.flush().result(60) or not store.failing)
+        relay.delay = delay
+        for _ in range(3):
+            store.get(["plan1:a"])
+        assert store.failing
+        assert "is too slow" in caplog.text
+        store.flush().result(60)
+        assert store.failing, "a slow answer is no recovery"
+        assert store.get(["plan1:a"]) == [None]
+        relay.delay = 0
+        eventually(lambda: store.get(["plan1:a"]) == [b"a"])
+    assert "works again" in caplog.text
 
 
 def test_the_cache_command_shows_each_kind_and_clears_them(settings, tmp_path):
