@@ -10,7 +10,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from gateway.apis.base import Json
-from gateway.apis.content import parts
+from gateway.apis.rendering import parts
 from gateway.errors import described
 from winnow import Pruner, Result
 
