@@ -201,12 +201,12 @@ def _read_corpus(places: list[Path], timed: bool = True) -> "Corpus":
 
 
 @contextmanager
-def _progress(label: str, steps: int) -> Iterator[Callable[[], None]]:
-    """A bar on standard error, if that is a terminal. Gives the function that advances it by a step."""
+def _progress(label: str, steps: int) -> Iterator[Callable[..., None]]:
+    """A bar on standard error, if that is a terminal. Gives the function that advances it."""
     from rich.console import Console
     from rich.progress import Progress
 
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4) as progress:
         task = progress.add_task(label, total=steps)
-        yield lambda: progress.advance(task)
+        yield lambda steps=1: progress.advance(task, steps)

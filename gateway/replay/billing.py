@@ -52,7 +52,11 @@ class Logged:
 
     def size_of(self, pruned: Pruned) -> int:
         """What it would have counted for the pruned one."""
-        return max(1, round(self.usage.prompt + (pruned.plan.tokens - self.tokens) * self.density))
+        sent = pruned.plan.tokens
+        size = self.usage.prompt + (sent - self.tokens) * self.density
+        # The client, or a gateway, may have sent less than it logged. What was never paid for cannot be saved.
+        least = min(self.usage.prompt, sent * min(self.density, pruned.options.model.scale))
+        return round(max(size, least, 1))
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,10 @@ _SPEAKERS = {
 }
 
 
+class NoConversation(ValueError):
+    """The value is in none of the known formats."""
+
+
 @dataclass(frozen=True)
 class _Said:
     """A message of an export."""
@@ -45,7 +49,7 @@ def read_snapshot(value: Any, place: str, timed: bool) -> Snapshot | None:
         messages = value if isinstance(value, list) else [value]
         return replace(_snapshot({"messages": messages}, place), original=messages)
     if not isinstance(value, dict):
-        raise ValueError(EXPECTED)
+        raise NoConversation(EXPECTED)
     for key, read in _EXPORTS.items():
         if key in value:
             return _exported(list(read(value)), _model_of_export(value), place, timed)
@@ -85,7 +89,7 @@ def _snapshot(body: Json, place: str) -> Snapshot:
     if not request.messages:
         raise ValueError("the request has no messages")
     fields = {name: bytes(value) for name, value in request.fields.items() if name not in ("model", key)}
-    whole = SavedRequest(place, wire, body.get("model") or None, fields, list(map(jsonio.dumps, messages)))
+    whole = SavedRequest(place, wire.name, body.get("model") or None, fields, list(map(jsonio.dumps, messages)))
     return Snapshot(whole, find_replies(messages), original=body)
 
 
@@ -111,7 +115,7 @@ def _request_in(entry: Json) -> Json:
             return dict(inner)
     if not _is_request(entry):
         keys = ", ".join(map(ascii, list(entry)[:8])) or "no keys"
-        raise ValueError(f"{EXPECTED}; this has {keys}")
+        raise NoConversation(f"{EXPECTED}; this has {keys}")
     if "startTime" not in entry:
         return entry
     # LiteLLM's payload has the messages among fields that are no part of the request.

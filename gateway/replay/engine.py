@@ -1,8 +1,9 @@
 """Conversations turn by turn through a policy, with the bill that a provider would send."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import cast
+from uuid import uuid4
 
 from gateway.apis.base import Request, WireMessage
 from gateway.config.policy import Policy
@@ -34,9 +35,12 @@ class Turn:
     time: float
     continues: bool
     """Its messages extend those of the turn before."""
+    scope: bytes
+    """Keeps its conversation's plans apart, so that no result depends on what else was replayed."""
 
     def options(self, policy: Policy) -> Options:
         options = self.destination.options(policy, self.time)
+        options = replace(options, scope=options.scope + self.scope)
         cache = options.model.cache
         usage = self.saved.usage
         if cache is None or (usage and usage.cached is not None):
@@ -65,6 +69,12 @@ class Outcome:
     blind_edits: int = 0
     """Made while some of the text to be replaced was not in the prompt."""
     rereads: int = 0
+
+    def add(self, other: "Outcome") -> None:
+        for total in fields(self)[1:]:
+            more = getattr(other, total.name)
+            if more is not None:
+                setattr(self, total.name, (getattr(self, total.name) or 0) + more)
 
     @property
     def bill(self) -> float | None:
@@ -112,6 +122,7 @@ def turns(
     time = _start(transcript, step) if gap is None else 0.0
     prompt: list[WireMessage] | None = None
     before: Sequence[bytes] = ()
+    scope = uuid4().bytes
     for saved in transcript.requests:
         destination = destination_of(saved)
         request = saved.parse()
@@ -123,7 +134,8 @@ def turns(
         time = saved.time if saved.time is not None and gap is None else time + step
         continues = saved.messages[: len(before)] == before
         before = saved.messages
-        yield Turn(saved, replace(request, messages=[*prompt, *request.messages]), destination, time, continues)
+        request = replace(request, messages=[*prompt, *request.messages])
+        yield Turn(saved, request, destination, time, continues, scope)
 
 
 def _start(transcript: Transcript, step: float) -> float:
@@ -211,19 +223,17 @@ class _Run:
         return pruned
 
 
-def replay(engine: Engine, conversation: Iterator[Turn], outcomes: Sequence[tuple[Policy, Outcome]]) -> Iterator[Turn]:
-    """Adds a conversation to each policy's outcome, and gives each turn once it is done.
-
-    It goes turn by turn for all the policies, so that a message is analysed once and is still in memory for the next.
-    """
+def replay(engine: Engine, conversation: Iterable[Turn], policies: Sequence[Policy]) -> list[Outcome]:
+    """Turn by turn for all the policies, so that a message is analysed once and is still in memory for the next."""
     density = Density()
-    runs = [(_Run(engine, policy), outcome) for policy, outcome in outcomes]
+    runs = [_Run(engine, policy) for policy in policies]
+    outcomes = [Outcome(policy.name) for policy in policies]
     for turn in conversation:
         direct = _direct(engine, turn, density)
-        for run, outcome in runs:
+        for run, outcome in zip(runs, outcomes, strict=True):
             # A repeated request only brings the plans to where they stood.
             run.add(turn, direct, Outcome(outcome.policy) if turn.saved.repeated else outcome)
-        yield turn
+    return outcomes
 
 
 def _direct(engine: Engine, turn: Turn, density: Density) -> _Direct:

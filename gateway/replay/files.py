@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from gateway.conversation import digest
 from gateway.errors import InvalidRequest
-from gateway.replay.chats import EXPECTED, is_message, read_snapshot
+from gateway.replay.chats import EXPECTED, NoConversation, is_message, read_snapshot
 from gateway.replay.sessions import SessionReader, session_folders, session_reader
 from gateway.replay.transcripts import SavedRequest, Snapshot, Transcript, link
 
@@ -45,6 +45,8 @@ class Contents:
     sessions: list[Transcript] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     """For each record that could not be read, its place and the cause."""
+    foreign_records: int = 0
+    """How many of those are in no known format."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,9 @@ def read_corpus(paths: Iterable[Path], named: Sequence[Path], timed: bool, advan
             files += 1
         elif path in named:
             _refuse(contents, _name(path))
+        elif contents.foreign_records == len(contents.problems):
+            # A folder may hold other JSON too, and that is no fault.
+            contents.problems.clear()
         everything.snapshots += contents.snapshots
         everything.sessions += contents.sessions
         everything.problems += contents.problems
@@ -178,6 +183,8 @@ def _read_chats(records: Sequence[Record], name: str, timed: bool, contents: Con
             snapshot = read_snapshot(item.value, item.place, timed)
         except _BAD_RECORD as error:
             contents.problems.append(f"{item.place}: {error}")
+            if isinstance(error, NoConversation):
+                contents.foreign_records += 1
             continue
         if snapshot:
             contents.snapshots.append(snapshot)

@@ -1,18 +1,30 @@
 """`winnow replay`: what each policy would have saved on a corpus, as a table or as JSON."""
 
-from collections.abc import Callable, Iterable, Sequence
+import os
+import signal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import lru_cache
+from multiprocessing import get_context
+from pathlib import Path
 
 from gateway.audit.wording import UNKNOWN, counted, dollars, money_saved, percent, printable, table
 from gateway.config.policy import Policy
-from gateway.config.settings import Config
+from gateway.config.settings import Config, home
 from gateway.errors import InvalidRequest
-from gateway.replay.destinations import Destination, calls_upstream, forgetful_pruner, named_policy
+from gateway.pruner import Pruner
+from gateway.replay.destinations import Destination, calls_upstream, named_policy
 from gateway.replay.engine import Outcome, replay, turns
 from gateway.replay.files import Corpus
-from gateway.replay.transcripts import SavedRequest
+from gateway.replay.transcripts import SavedRequest, Transcript
+from gateway.search.lexicon import load_lexicon
 
 LIGHT_POLICIES = ("auto", "dycp", "acm", "recent")
+# A further process takes a second or two to start, which pays from about this many requests.
+REQUESTS_PER_PROCESS = 500
+_MOST_PROCESSES = 6
 _EDIT_COLUMNS = ("edits in view", "re-reads")
 _DERIVED = ("bill", "bill_without", "saved", "saved_share", "edits_in_view")
 
@@ -44,18 +56,67 @@ class Choices:
         return self.model or saved.model or self.default_model
 
 
-def measure(config: Config, corpus: Corpus, choices: Choices, advance: Callable[[], object]) -> Savings:
-    """`advance` is called once for each request."""
+@dataclass(frozen=True)
+class _Replayer:
+    """What it takes to replay a conversation, in this process or in another."""
+
+    choices: Choices
+    destinations: Mapping[str, Destination]
+    policies: Sequence[Policy]
+
+    def __call__(self, transcript: Transcript) -> list[Outcome]:
+        pruner = _pruner(home() / "cache")
+        conversation = turns(pruner, transcript, self._destination, self.choices.gap)
+        return replay(pruner, conversation, self.policies)
+
+    def _destination(self, saved: SavedRequest) -> Destination:
+        return self.destinations[self.choices.model_of(saved)]
+
+
+@lru_cache(maxsize=1)
+def _pruner(folder: Path) -> Pruner:
+    """One for the process. It has no store, so a run leaves no trace of the conversations."""
+    return Pruner(None, folder)
+
+
+def measure(config: Config, corpus: Corpus, choices: Choices, advance: Callable[[int], object]) -> Savings:
+    """`advance` is told how many more requests are done."""
     names = dict.fromkeys(map(choices.model_of, corpus.requests))
     destinations = {name: Destination.of(config, name, choices.budget) for name in names}
     policies = _policies(config, corpus, choices.policies, destinations.values())
-    outcomes = [(policy, Outcome(policy.name)) for policy in policies]
-    with forgetful_pruner(config, policies) as pruner:
-        for transcript in corpus.transcripts:
-            conversation = turns(pruner, transcript, lambda saved: destinations[choices.model_of(saved)], choices.gap)
-            for _ in replay(pruner, conversation, outcomes):
-                advance()
-    return Savings(corpus, list(destinations.values()), [outcome for _, outcome in outcomes])
+    replayer = _Replayer(choices, destinations, policies)
+    # The longest first, so that the processes finish together.
+    transcripts = sorted(corpus.transcripts, key=lambda transcript: -len(transcript.requests))
+    totals = [Outcome(policy.name) for policy in policies]
+    with _mapping(_processes(corpus, policies)) as each:
+        for transcript, outcomes in zip(transcripts, each(replayer, transcripts), strict=True):
+            for total, outcome in zip(totals, outcomes, strict=True):
+                total.add(outcome)
+            advance(len(transcript.requests))
+    return Savings(corpus, list(destinations.values()), totals)
+
+
+def _processes(corpus: Corpus, policies: Sequence[Policy]) -> int:
+    """A neural model is too large to load in each."""
+    if not all(policy.light for policy in policies):
+        return 1
+    worthwhile = len(corpus.requests) // REQUESTS_PER_PROCESS
+    return min(worthwhile, len(corpus.transcripts), os.cpu_count() or 1, _MOST_PROCESSES)
+
+
+@contextmanager
+def _mapping(processes: int) -> Iterator[Callable[[_Replayer, Sequence[Transcript]], Iterable[list[Outcome]]]]:
+    if processes <= 1:
+        yield map
+        return
+    # Otherwise each process would build it.
+    load_lexicon(home() / "cache")
+    # Ctrl+C reaches every process, and this one alone is to act on it.
+    pool = ProcessPoolExecutor(processes, get_context("spawn"), signal.signal, (signal.SIGINT, signal.SIG_IGN))
+    try:
+        yield pool.map
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _policies(

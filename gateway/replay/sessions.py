@@ -16,6 +16,8 @@ from gateway.apis.base import Json, Wire
 from gateway.replay.chats import read_usage
 from gateway.replay.transcripts import SavedRequest, Transcript, is_from_model
 
+_OPENING_ITEMS = 3
+
 
 class SessionReader(Protocol):
     def read(self, record: Any, place: str) -> None:
@@ -48,7 +50,7 @@ def session_reader(records: Iterable[Any]) -> SessionReader | None:
 def _checked(wire: Wire, message: Json) -> bytes:
     """Checked alone, so that a bad record does not spoil every request after it."""
     source = jsonio.dumps(message)
-    SavedRequest("", wire, None, {}, [source]).parse()
+    SavedRequest("", wire.name, None, {}, [source]).parse()
     return source
 
 
@@ -66,11 +68,19 @@ class _ClaudeRecord(Struct, rename="camel"):
     timestamp: datetime | None = None
     is_sidechain: bool | None = False
     message: Any = None
+    rendered: list[_ClaudeMessage] | None = None
+    """What the model was shown of an attachment, such as a reminder or a folder's rules."""
+    rendered_role: str | None = None
+
+
+class _ClaudeShape(Struct):
+    system: list[Json] | None = None
+    tools: list[Json] | None = None
 
 
 @dataclass(eq=False)
 class _Step:
-    """A user's message, or a reply with the results of its calls. Steps form a tree, since a user can rewind."""
+    """A message, and for a reply the results of its calls. Steps form a tree, since a user can rewind."""
 
     parent: "_Step | None"
     role: str
@@ -81,6 +91,7 @@ class _Step:
     """By the id of the call."""
     model: str | None = None
     usage: Json | None = None
+    fields: jsonio.Fields = field(default_factory=dict)
 
     def messages(self) -> list[bytes]:
         messages = [{"role": self.role, "content": self.blocks}]
@@ -106,9 +117,12 @@ class ClaudeCode:
         self._replies: dict[str, _Step] = {}
         self._callers: dict[str, _Step] = {}
         self._newest: dict[bool, _Position] = {}
+        self._shapes: dict[str, jsonio.Fields] = {}
+        self._shape: jsonio.Fields = {}
 
     def read(self, record: Any, place: str) -> None:
         if isinstance(record, dict) and "parentUuid" not in record:
+            self._read_shape(record)
             return
         entry = msgspec.convert(record, _ClaudeRecord)
         if entry.uuid in self._positions:
@@ -124,8 +138,22 @@ class ClaudeCode:
             step = self._read_reply(msgspec.convert(entry.message, _ClaudeMessage), before, place) or step
         elif entry.type == "user":
             step = self._read_user(msgspec.convert(entry.message, _ClaudeMessage), before, place) or step
+        elif entry.rendered:
+            role = "system" if entry.rendered_role == "system" else "user"
+            blocks = [block for part in entry.rendered for block in _blocks(part, "user")]
+            step = self._add(_Step(step, role, place, time, blocks)) if blocks else step
         self._positions[entry.uuid] = _Position(step, time)
         self._newest[sidechain] = self._positions[entry.uuid]
+
+    def _read_shape(self, record: Json) -> None:
+        """Newer versions log the system prompt and the tools, and which of those each request had."""
+        key = str(record.get("shapeHash"))
+        if record.get("type") == "api-request-shape":
+            shape = msgspec.structs.asdict(msgspec.convert(record.get("shape"), _ClaudeShape))
+            fields = {name: jsonio.dumps(value) for name, value in shape.items() if value}
+            SavedRequest("", MESSAGES.name, None, fields, [b'{"role":"user","content":""}']).parse()
+            self._shapes[key] = fields
+        self._shape = self._shapes.get(key, self._shape)
 
     def _read_reply(self, message: _ClaudeMessage, before: _Position, place: str) -> _Step | None:
         """Gives the step if the record begins one."""
@@ -134,7 +162,7 @@ class ClaudeCode:
             return None
         blocks = _blocks(message, "assistant")
         known = self._replies.get(message.id or "")
-        step = known or self._add(_Step(before.step, "assistant", place, before.time, model=message.model))
+        step = known or _Step(before.step, "assistant", place, before.time, model=message.model, fields=self._shape)
         if message.id:
             self._replies[message.id] = step
         step.blocks += blocks
@@ -144,7 +172,7 @@ class ClaudeCode:
                 call_id = str(block.get("id"))
                 self._callers[call_id] = step
                 step.results[call_id] = {"type": "tool_result", "tool_use_id": call_id, "content": "Interrupted."}
-        return None if known else step
+        return None if known else self._add(step)
 
     def _read_user(self, message: _ClaudeMessage, before: _Position, place: str) -> _Step | None:
         """Results go to their calls by id, because those of parallel calls lie on branches of their own."""
@@ -163,23 +191,33 @@ class ClaudeCode:
 
     def transcripts(self) -> Iterator[Transcript]:
         histories: dict[_Step | None, list[bytes]] = {None: []}
+        reminders: dict[_Step | None, list[Json]] = {None: []}
         owners: dict[_Step, Transcript] = {}
-        transcripts = []
-        fields = {"cache_control": jsonio.dumps({"type": "ephemeral", "ttl": self._cache_lifetime()})}
+        marks = {"cache_control": jsonio.dumps({"type": "ephemeral", "ttl": self._cache_lifetime()})}
         for step in self._steps:
-            if step.parent is None:
-                transcripts.append(Transcript(agent="Claude Code"))
-            owners[step] = owners[step.parent] if step.parent else transcripts[-1]
+            owners[step] = owners[step.parent] if step.parent else Transcript(agent="Claude Code")
             history = histories[step.parent]
+            # What the client says as the system waits for the next reply, the only place where the API allows it.
+            waiting = reminders[step.parent]
+            if step.role == "system":
+                histories[step] = history
+                reminders[step] = [*waiting, *step.blocks]
+                continue
             own = step.messages()
-            histories[step] = [*history, *own]
             if step.role == "assistant" and history:
+                if waiting:
+                    history = [*history, jsonio.dumps({"role": "system", "content": waiting})]
+                    waiting = []
                 usage, output = read_usage(step.usage)
-                request = SavedRequest(
-                    step.place, MESSAGES, step.model, fields, history, own[:1], step.time, usage, output
+                fields = {**step.fields, **marks}
+                saved = SavedRequest(
+                    step.place, MESSAGES.name, step.model, fields, history, own[:1], step.time, usage, output
                 )
-                owners[step].requests.append(request)
-        return (transcript for transcript in transcripts if transcript.requests)
+                owners[step].requests.append(saved)
+            histories[step] = [*history, *own]
+            reminders[step] = waiting
+        roots = [step for step in self._steps if step.parent is None]
+        return (owners[root] for root in roots if owners[root].requests)
 
     def _cache_lifetime(self) -> str:
         writes = [step.usage.get("cache_creation") for step in self._steps if step.usage]
@@ -241,7 +279,7 @@ class Codex:
         self._prompts: list[int] = []
         """Where the user's messages are in the history."""
         self._model: str | None = None
-        self._fields: dict[str, bytes] = {}
+        self._instructions = b""
         self._time: float | None = None
         self._replying = False
         self._usage: _CodexUsage | None = None
@@ -266,7 +304,7 @@ class Codex:
         instructions = context.base_instructions
         if instructions:
             text = instructions if isinstance(instructions, str) else instructions.text
-            self._fields = {"instructions": jsonio.dumps(text)}
+            self._instructions = jsonio.dumps(text)
 
     def _read_item(self, item: Json, place: str) -> None:
         # A snapshot of the working tree, which the client keeps for its undo and never sends.
@@ -278,9 +316,17 @@ class Codex:
             requests[-1] = replace(requests[-1], reply=[*requests[-1].reply, source])
         elif is_from_model(item) and self._history:
             history = list(self._history)
-            requests.append(SavedRequest(place, RESPONSES, self._model, self._fields, history, [source], self._time))
+            requests.append(
+                SavedRequest(place, RESPONSES.name, self._model, self._fields(), history, [source], self._time)
+            )
         self._replying = is_from_model(item) and bool(requests)
         self._append(item, source)
+
+    def _fields(self) -> jsonio.Fields:
+        """Newer versions send their instructions as one of the first items."""
+        if not self._instructions or any(self._instructions in source for source in self._history[:_OPENING_ITEMS]):
+            return {}
+        return {"instructions": self._instructions}
 
     def _append(self, item: Json, source: bytes) -> None:
         if item.get("role") == "user":

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gateway import jsonio
-from gateway.apis import RESPONSES
+from gateway.apis import RESPONSES, WIRES
 from gateway.apis.base import Request, Wire
 from gateway.conversation import Message, digest
 from gateway.models.model import Usage
@@ -13,6 +13,7 @@ from gateway.models.model import Usage
 NO_MODEL = "(none)"
 # A request is known again in a later one by this many messages before its last, which a client may rewrite.
 _ANCHOR = 8
+_WIRES = {wire.name: wire for wire in WIRES}
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +22,7 @@ class SavedRequest:
 
     place: str
     """The file, and where in it."""
-    wire: Wire
+    api: str
     model: str | None
     fields: jsonio.Fields
     """The body without the model and the messages."""
@@ -32,6 +33,10 @@ class SavedRequest:
     output_tokens: int | None = None
     repeated: bool = False
     """Another file has it too, as when a session was forked. It was sent, and paid for, only once."""
+
+    @property
+    def wire(self) -> Wire:
+        return _WIRES[self.api]
 
     def body(self, model: str | None = None) -> bytes:
         key = "input" if self.wire is RESPONSES else "messages"
@@ -69,7 +74,7 @@ class Snapshot:
             return replace(whole, time=self.times[-1]) if self.times else whole
         return SavedRequest(
             whole.place,
-            whole.wire,
+            whole.api,
             whole.model,
             whole.fields,
             whole.messages[: reply.start],

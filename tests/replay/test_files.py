@@ -165,5 +165,6 @@ def test_a_folder_is_searched_and_its_bad_records_and_files_are_skipped(tmp_path
     (tmp_path / "b.json").write_text(json.dumps([REQUEST, REQUEST], indent=1)[:-9])
     (tmp_path / "c.zip").write_text("plain")
     (tmp_path / "notes.txt").write_text("plain")
+    (tmp_path / "settings.json").write_text('{"theme": "dark"}')
     corpus = read_corpus(find_files([tmp_path]), [tmp_path], True, lambda: None)
     assert (corpus.files, len(corpus.transcripts), len(corpus.problems)) == (1, 1, 3)

@@ -226,3 +226,48 @@ def test_an_edit_whose_text_was_pruned_away_is_charged_for_reading_it_again(tmp_
     assert looked["recent"]["edits_in_view"] is None
     assert edited["recent"]["cost"] > looked["recent"]["cost"] + 600 * 2 / 1e6
     assert edited["recent"]["output_cost"] > edited["recent"]["output_cost_without"]
+
+
+def test_claude_codes_attachments_prompt_and_tools_are_sent_where_the_log_has_them(tmp_path):
+    def attachment(uuid, parent, role, text):
+        shown = {"rendered": [{"content": text}], "renderedRole": role}
+        return {"type": "attachment", "uuid": uuid, "parentUuid": parent, **shown}
+
+    shape = {"system": [{"type": "text", "text": "Be brief."}], "tools": [{"name": "Read", "input_schema": {}}]}
+    records = [
+        record("1", None, "user", "Go."),
+        attachment("2", "1", "system", "It is Monday."),
+        attachment("3", "2", "user", "Rules."),
+        {"type": "api-request-shape", "shapeHash": "h", "shape": shape},
+        record("4", "3", "assistant", "Gone."),
+    ]
+    (saved,) = read(tmp_path, records).requests
+    said = [(message.role, message.content) for message in saved.parse().messages]
+    assert said == [("system", "Be brief."), ("user", "Go."), ("user", "Rules."), ("system", "It is Monday.")]
+    assert json.loads(saved.body())["tools"] == shape["tools"]
+
+
+def test_codexs_instructions_are_sent_once(tmp_path):
+    meta = {"type": "session_meta", "payload": {"base_instructions": {"text": "Be brief."}}}
+    for opening in ([], [item("developer", "Be brief.")]):
+        (saved,) = read(tmp_path, [meta, *opening, item("user", "Go."), item("assistant", "Gone.")]).requests
+        assert [message.content for message in saved.parse().messages] == ["Be brief.", "Go."]
+
+
+def test_several_processes_give_the_result_of_one(tmp_path, monkeypatch):
+    for seed, log in enumerate([claude_code, codex]):
+        saved_lines(tmp_path / f"{seed}.jsonl", log(Session(work(8, seed, lines=100), fixed=0)))
+    alone = rows(tmp_path, "--budget", "6k")
+    monkeypatch.setattr("gateway.replay.savings.REQUESTS_PER_PROCESS", 1)
+    assert rows(tmp_path, "--budget", "6k") == alone
+    assert alone["auto"]["tokens_out"] < alone["auto"]["tokens_in"]
+
+
+def test_what_was_already_left_out_when_the_session_ran_is_not_saved_again(tmp_path):
+    records = claude_code(Session(work(12, lines=100), fixed=0))
+    for message in (each["message"] for each in records if each["type"] == "assistant"):
+        prompt = message["usage"]["cache_read_input_tokens"] + message["usage"]["cache_creation_input_tokens"]
+        message["usage"] = {"input_tokens": min(prompt, 2000), "cache_read_input_tokens": 0}
+    row = rows(saved_lines(tmp_path / "s.jsonl", records), "--policy", "recent", "--budget", "6k")["recent"]
+    assert row["tokens_out"] < row["tokens_in"]
+    assert row["saved"] == pytest.approx(0)
