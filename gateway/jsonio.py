@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 import msgspec
 from msgspec import Raw
 
+from gateway import cancellation
+
 Fields = Mapping[str, Raw | bytes]
 
 _object = msgspec.json.Decoder(dict[str, Raw])
@@ -23,6 +25,7 @@ def _refuse(constant: str) -> NoReturn:
 
 def loads(data: bytes | Raw) -> Any:
     """Raises ValueError for anything that is not JSON."""
+    cancellation.check()
     try:
         try:
             return msgspec.json.decode(data)

@@ -2,15 +2,19 @@
 
 import numpy as np
 
+from gateway import cancellation
+from gateway.apis.base import Request
 from gateway.errors import TooLarge
 
 MAX_BODY = 100_000_000
+# In characters. That is about eight million tokens, and leaves the rest of a body to images and files.
+MAX_TEXT = 32_000_000
 # Parsed, a value of two bytes takes a hundred.
 MAX_VALUES = 2_000_000
 # Seconds for a body to arrive.
 BODY_TIMEOUT = 300.0
 
-_PIECE = 2**20
+_PIECE = 2**18
 
 
 def check_size(size: int) -> None:
@@ -18,16 +22,34 @@ def check_size(size: int) -> None:
         raise TooLarge(f"The request is larger than the {MAX_BODY // 10**6} MB that Winnow takes. Shorten it.")
 
 
+def text_length(request: Request) -> int:
+    """In characters, without attachments."""
+    texts = [len(message.text) + len(message.unseen) for message in request.messages]
+    return sum(texts) + sum(map(len, request.schemas))
+
+
+def check_text(request: Request) -> None:
+    if len(request.body) > MAX_TEXT and text_length(request) > MAX_TEXT:
+        raise TooLarge(f"The request has more than the {MAX_TEXT:,} characters of text that Winnow takes. Shorten it.")
+
+
 def check_values(body: bytes) -> bytes:
     """Counts the commas and opening brackets outside strings, without parsing. Gives `body` back."""
     if len(body) <= MAX_VALUES:
         return body
-    text, inside, values = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8), False, 0
-    for start in range(0, len(text), _PIECE):
-        piece = text[start : start + _PIECE]
-        quoted = np.logical_xor.accumulate(piece == ord('"')) ^ inside
-        values += int(np.count_nonzero(((piece == ord(",")) | (piece == ord("[")) | (piece == ord("{"))) & ~quoted))
+    values = 0
+    in_string = False
+    escape = b""
+    for start in range(0, len(body), _PIECE):
+        cancellation.check()
+        unescaped = (escape + body[start : start + _PIECE]).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        # An escape may begin in one piece and end in the next.
+        escape = b"\\" if unescaped.endswith(b"\\") else b""
+        piece = np.frombuffer(unescaped, np.uint8)
+        quoted = np.logical_xor.accumulate(piece == ord('"')) ^ in_string
+        opens_value = (piece == ord(",")) | (piece == ord("[")) | (piece == ord("{"))
+        values += int(np.count_nonzero(opens_value & ~quoted))
         if values > MAX_VALUES:
             raise TooLarge(f"The request has more than the {MAX_VALUES:,} JSON values that Winnow takes. Shorten it.")
-        inside = quoted[-1]
+        in_string = quoted[-1]
     return body

@@ -13,11 +13,20 @@ from dataclasses import replace
 from starlette.types import Receive, Send
 
 from gateway.apis import MESSAGES, RESPONSES, WIRES, wire_at
-from gateway.apis.limits import check_values
+from gateway.apis.base import Request
+from gateway.apis.limits import check_text, check_values
 from gateway.config.files import count
 from gateway.config.routes import Target
 from gateway.conversation import digest
-from gateway.errors import ContextOverflow, InvalidRequest, TooLarge, UpstreamError, WinnowError, described
+from gateway.errors import (
+    ContextOverflow,
+    InvalidRequest,
+    TooLarge,
+    UpgradeRefused,
+    UpstreamError,
+    WinnowError,
+    described,
+)
 from gateway.proxy import listing, passthrough, stored
 from gateway.proxy.access import ANONYMOUS
 from gateway.proxy.calls import Attempt, Batch, Forwarding, Metering, Response, Transport, unread
@@ -96,6 +105,10 @@ class Handler:
     async def _answer(self, body: bytes) -> Response:
         if listing.is_listing(self._incoming):
             return await self._list_models()
+        if "websocket" in self._incoming.headers.get("upgrade", "").lower():
+            # Codex tries one first, and turns to HTTP at once only on this status. That is no failure to audit.
+            self._needs_record = False
+            raise UpgradeRefused("Winnow takes no WebSockets. Send the request over HTTP.")
         if self._subject.api == PASSTHROUGH:
             return await self._pass_on(body)
         if self._subject.api == COUNT:
@@ -159,9 +172,7 @@ class Handler:
 
     async def _plan(self, body: bytes) -> tuple[Planner, Planned]:
         services = self._services
-        request = await services.threads.sized(body, lambda: self._wire.parse(check_values(body)))
-        if self._incoming.path == COMPACT_PATH:
-            request = replace(request, compacts=True, can_ask=False, stored=False)
+        request = await services.threads.sized(body, lambda: self._parse(body))
         session = session_of(self._incoming, request)
         self._subject = replace(self._subject, model=request.model, stream=request.stream, session=session)
         target = self._config.target(request.model)
@@ -171,9 +182,16 @@ class Handler:
         elif request.stored:
             options = replace(options, prunes_stored=await self._stored().may_prune(session))
         planner = Planner(services.pruner, services.store, services.threads, self._incoming, self._wire, target)
-        planned = await planner.plan(request, options)
+        planned = await planner.plan(request, options, spent=time.perf_counter() - self._began - self._waited)
         self._overhead_ms = self._ms_until(planned.ready - self._waited)
         return planner, planned
+
+    def _parse(self, body: bytes) -> Request:
+        request = self._wire.parse(check_values(body))
+        check_text(request)
+        if self._incoming.path == COMPACT_PATH:
+            return replace(request, compacts=True, can_ask=False, stored=False)
+        return request
 
     async def _options(self, target: Target) -> Options:
         headers = self._incoming.headers

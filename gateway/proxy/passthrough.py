@@ -10,7 +10,7 @@ from gateway.apis.fields import decoded, setting
 from gateway.apis.limits import check_values
 from gateway.config.routes import DEMO, Target
 from gateway.config.settings import Config
-from gateway.errors import InvalidRequest, UnknownMethod, UnknownModel, UpgradeRefused
+from gateway.errors import InvalidRequest, UnknownMethod, UnknownModel
 from gateway.proxy.incoming import PREFIX, Incoming
 
 ROUTE_HEADER = "x-winnow-model"
@@ -31,9 +31,6 @@ class Named:
 def check_call(incoming: Incoming) -> None:
     if incoming.method not in _METHODS:
         raise UnknownMethod(f"Winnow passes on only {', '.join(_METHODS)}.")
-    # Codex tries a WebSocket first, and turns to HTTP at once only on this status.
-    if "websocket" in incoming.headers.get("upgrade", "").lower():
-        raise UpgradeRefused("Winnow takes no WebSockets. Send the request over HTTP.")
     segments = unquote(incoming.path).replace("\\", "/").split("/")
     if any(segment.partition(";")[0] in (".", "..") for segment in segments):
         raise InvalidRequest(f"Invalid path: it must stay below {PREFIX}.")

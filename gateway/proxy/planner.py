@@ -5,10 +5,14 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from gateway.apis.base import Request, Wire
+from gateway.apis.limits import text_length
+from gateway.cancellation import Cancelled, TimeLimit
+from gateway.config.policy import Policy
 from gateway.config.routes import Target
 from gateway.conversation import Plan
 from gateway.errors import ContextOverflow, described
@@ -25,34 +29,42 @@ T = TypeVar("T")
 
 # Reading or writing a body of up to this many bytes takes a millisecond if it is known, so it stays on the event loop.
 SMALL_BODY = 3 * 2**18
-# From here on even a known history takes long, and an unseen one seconds.
-HUGE_BODY = 2**21
+# Seconds after which work that was begun on the event loop is given up, and begun again on a thread.
+QUICK_READING = 0.005
+QUICK_PLANNING = 0.008
+# From this many characters of text on, even a known history takes long, and an unseen one seconds.
+HUGE_TEXT = 2**21
 
 
 class Threads:
-    """Three pools, so that neither huge requests nor slow models can take every thread from ordinary ones."""
+    """A pool for each kind of work, so that neither huge requests nor slow models hold up the rest."""
 
     def __init__(self) -> None:
+        self.bodies = ThreadPoolExecutor(8, "bodies")
+        """For what has no deadline, since no request can do without it: reading, writing and falling back."""
         self.ordinary = ThreadPoolExecutor(8, "ordinary")
         self.huge = ThreadPoolExecutor(2, "huge")
         self.models = ThreadPoolExecutor(16, "models")
 
-    def pool_for(self, body: bytes) -> ThreadPoolExecutor:
-        return self.ordinary if len(body) < HUGE_BODY else self.huge
-
     async def sized(self, body: bytes, work: Callable[[], T]) -> T:
         """For work that grows with the size of `body`."""
         if len(body) <= SMALL_BODY:
-            return work()
-        return await run_on(self.pool_for(body), work)
+            with suppress(Cancelled):
+                return TimeLimit(QUICK_READING).run(work)
+        return await run_on(self.bodies, work)
 
     def close(self) -> None:
-        for pool in (self.ordinary, self.huge, self.models):
+        for pool in (self.bodies, self.ordinary, self.huge, self.models):
             pool.shutdown(wait=False, cancel_futures=True)
 
 
 async def run_on(pool: ThreadPoolExecutor, work: Callable[[], T]) -> T:
-    return await asyncio.get_running_loop().run_in_executor(pool, work)
+    """The work stops soon after this is cancelled, as it is when a deadline passes or the client leaves."""
+    limit = TimeLimit()
+    try:
+        return await asyncio.get_running_loop().run_in_executor(pool, limit.run, work)
+    finally:
+        limit.cancel()
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,14 +92,18 @@ class Planner:
     wire: Wire
     target: Target
 
-    async def plan(self, request: Request, options: Options) -> Planned:
-        """The request's first call."""
-        quick = len(request.body) < HUGE_BODY and self.store.local and self.pruner.is_quick(request, options.policy)
-        return await self._plan(request, options, lambda: self.pruner.plan(request, options), quick)
+    async def plan(self, request: Request, options: Options, spent: float = 0.0) -> Planned:
+        """The request's first call. The seconds `spent` on reading it count against the policy's deadline."""
+
+        def work() -> Pruned:
+            return self.pruner.plan(request, options)
+
+        quick = len(request.body) < HUGE_TEXT and self.store.local and self.pruner.is_quick(request, options.policy)
+        return await self._plan(request, options, work, quick, spent)
 
     async def plan_with(self, request: Request, options: Options, work: Callable[[], Pruned]) -> Planned:
         """A further call. `work` plans it, off the event loop and within the policy's deadline."""
-        return await self._plan(request, options, work, quick=False)
+        return await self._plan(request, options, work, quick=False, spent=0.0)
 
     def sent(self, pruned: Pruned) -> Sent:
         request = pruned.request
@@ -103,27 +119,33 @@ class Planner:
             logger.warning("The plan for %s was not kept: %s", self.incoming.request_id, described(error))
             return Bill()
 
-    async def _plan(self, request: Request, options: Options, work: Callable[[], Pruned], quick: bool) -> Planned:
+    async def _plan(
+        self, request: Request, options: Options, work: Callable[[], Pruned], quick: bool, spent: float
+    ) -> Planned:
         """A failure here costs savings, not the request."""
         try:
-            pruned = work() if quick else await self._within_deadline(request, options, work)
+            pruned = _on_the_loop(work) if quick else None
+            if pruned is None:
+                pruned = await self._within_deadline(request, options.policy, work, spent)
         except Exception as error:
-            fallback: str | None = self._reason_to_fall_back(error, options)
+            fallback = self._reason_to_fall_back(error, options)
         else:
             return await self._ready(pruned, "store" if self.store.failing else None)
         if self.target.shadow:
             options = replace(options, budget=None, model=replace(options.model, window=None, max_input=None))
-        pruned = await run_on(self.threads.pool_for(request.body), lambda: self.pruner.fall_back(request, options))
+        pruned = await run_on(self.threads.bodies, lambda: self.pruner.fall_back(request, options))
         return await self._ready(pruned, fallback)
 
-    async def _within_deadline(self, request: Request, options: Options, work: Callable[[], Pruned]) -> Pruned:
-        policy = options.policy
-        pool = self.threads.pool_for(request.body)
-        if not policy.light:
+    async def _within_deadline(
+        self, request: Request, policy: Policy, work: Callable[[], Pruned], spent: float
+    ) -> Pruned:
+        if policy.light:
+            pool = self.threads.huge if text_length(request) >= HUGE_TEXT else self.threads.ordinary
+        else:
             pool = self.threads.models
             # Outside the deadline: a policy named only in a header loads its models on first use.
-            await run_on(pool, lambda: self.pruner.load(policy))
-        async with asyncio.timeout(policy.deadline):
+            await asyncio.to_thread(self.pruner.load, policy)
+        async with asyncio.timeout(policy.deadline - spent):
             return await run_on(pool, work)
 
     def _reason_to_fall_back(self, error: Exception, options: Options) -> str:
@@ -146,3 +168,11 @@ class Planner:
         headers = self.wire.headers(request, rewrite, model, self.incoming.headers)
         outbound = Outbound(self.incoming.path + self.incoming.query, headers, body)
         return Planned(pruned, outbound, fallback, asks_usage, time.perf_counter())
+
+
+def _on_the_loop(work: Callable[[], Pruned]) -> Pruned | None:
+    """None if it takes too long for that."""
+    try:
+        return TimeLimit(QUICK_PLANNING).run(work)
+    except Cancelled:
+        return None

@@ -9,7 +9,7 @@ from gateway.conversation import Span
 from gateway.search.analysis import Analyser
 from gateway.search.index import Analysis, Index
 from gateway.search.ranker import relevance
-from gateway.search.tokens import count
+from gateway.search.tokens import MOST_READ, count
 
 GAP = "[…]"
 NOTICE = f"[Shortened to fit; {GAP} marks what was left out.]"
@@ -21,7 +21,11 @@ _BREAKS = (r"\n\n", r"\n", r"(?:[.!?] |[。！？])", " ", "")
 
 def _split(text: str, longest: int) -> list[Span]:
     choices = [rf".{{1,{longest}}}\Z", *(rf".{{{longest // 3},{longest}}}{stop}" for stop in _BREAKS)]
-    return [found.span() for found in re.finditer("|".join(choices), text, re.DOTALL)]
+    pattern = re.compile("|".join(choices), re.DOTALL)
+    # Of a text too long to be read in time, only its start and its end.
+    half = MOST_READ // 2
+    parts = [(0, len(text))] if len(text) <= MOST_READ else [(0, half), (len(text) - half, len(text))]
+    return [found.span() for start, stop in parts for found in pattern.finditer(text, start, stop)]
 
 
 def spell(text: str, spans: Sequence[Span]) -> str:

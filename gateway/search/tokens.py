@@ -1,19 +1,26 @@
 """Token counts, in OpenAI's o200k vocabulary."""
 
+import math
 import re
 from binascii import a2b_base64
+from bisect import bisect_right
+from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate
 
 import numpy as np
 import tiktoken
 from numpy.typing import NDArray
 
-from gateway import jsonio
+from gateway import cancellation, jsonio
 from gateway.conversation import Message
 from gateway.packaged import packaged
 
 PER_MESSAGE = 3
 PER_REPLY = 3
+# Of one text, in characters: about a million tokens, which fill the largest windows. A longer one is sampled.
+MOST_READ = 2**22
+_STRETCH = 256
 _NO_TOKENS = np.empty(0, np.uint32)
 
 # tiktoken's time and stack grow faster than the length of an unbroken run, and it panics on a megabyte of spaces.
@@ -45,13 +52,39 @@ def encoding() -> tiktoken.Encoding:
 def encode(text: str) -> NDArray[np.uint32]:
     if not text:
         return _NO_TOKENS
-    chunks = [text] if len(text) <= _CHUNK else _CHUNKS.findall(text)
-    ids = [encoding().encode_to_numpy(chunk, disallowed_special=()) for chunk in chunks]
-    return ids[0] if len(ids) == 1 else np.concatenate(ids)
+    if len(text) <= _CHUNK:
+        return _encode_chunk(text)
+    return np.concatenate([_encode_chunk(chunk[0]) for chunk in _CHUNKS.finditer(text)])
 
 
-def count(text: str) -> int:
-    return len(encode(text))
+def _encode_chunk(chunk: str) -> NDArray[np.uint32]:
+    cancellation.check()
+    return encoding().encode_to_numpy(chunk, disallowed_special=())
+
+
+def count(text: str, most_read: int = MOST_READ) -> int:
+    """An estimate, for a text of more than `most_read` characters."""
+    if len(text) <= most_read:
+        return len(encode(text))
+    return math.ceil(len(text) * density([text], most_read))
+
+
+def density(texts: Sequence[str], most_read: int) -> float:
+    """Tokens for each character, from a sample."""
+    read = sample(texts, most_read)
+    return len(encode(read)) / max(len(read), 1)
+
+
+def sample(texts: Sequence[str], length: int) -> str:
+    """About `length` characters at most, in stretches spread evenly over the texts."""
+    starts = [0, *accumulate(map(len, texts))]
+    step = max(_STRETCH, starts[-1] * _STRETCH // length)
+    stretches = []
+    for position in range(0, starts[-1], step):
+        place = bisect_right(starts, position) - 1
+        offset = position - starts[place]
+        stretches.append(texts[place][offset : offset + _STRETCH])
+    return "".join(stretches)
 
 
 def beside_text(message: Message) -> int:

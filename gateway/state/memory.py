@@ -12,6 +12,7 @@ from cachetools import LRUCache
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from gateway import cancellation
 from gateway.state.store import Store
 
 K = TypeVar("K")
@@ -129,6 +130,7 @@ class Cached:
         """Without `look` the store is only written to: for values that are computed sooner than they are found."""
 
         def fetch(positions: list[int]) -> list[bytes]:
+            cancellation.check()
             slots = {position: _Slot(self._kind, keys[position]) for position in positions}
             values: dict[int, bytes | None] = dict.fromkeys(positions)
             if look:
