@@ -64,6 +64,7 @@ class Dashboard:
                 "more_groups": report.more_groups,
                 "modes": modes,
                 "failures": [_with_failure(row) for row in log.failures(selection)],
+                "streak": _with_failure(log.streak(selection)),
                 "unreadable_lines": log.unreadable_lines(),
                 "timeline": {
                     "first": (start + offset) // step * step - offset,

@@ -230,6 +230,17 @@ class LogTable:
                  GROUP BY status, error ORDER BY requests DESC, status, error"""
         return self._query(selection, sql)
 
+    def streak(self, selection: Selection) -> Row:
+        """How many requests have failed since the last that succeeded, and how the newest of them did."""
+        [row] = self._query(
+            selection,
+            """SELECT count(*) AS requests, coalesce(arg_max(status, time), 200) AS status,
+                      arg_max_null(error, time) AS error, arg_max_null(blame, time) AS blame
+               FROM records
+               WHERE failed AND time > (SELECT coalesce(max(time), '-infinity') FROM records WHERE status < 400)""",
+        )
+        return row
+
     def requests(self, selection: Selection, kind: str | None, words: str, rows: range) -> tuple[int, list[Row]]:
         """How many requests are of this kind and have `words` in their id or a name, and some of them, newest first."""
         conditions = [KINDS[kind]] if kind else ["true"]

@@ -16,8 +16,8 @@ from tests.audit.parts import PRICE, ask, facts, get, refused, run_json, write_l
 from tests.conftest import need_program
 from tests.conversations import FACT, chat, user
 from tests.servers import free_port, running_gateway
-from tests.standins.anthropic import claude_upstream
-from tests.upstreams import failing
+from tests.standins.anthropic import claude_upstream, tokens_of
+from tests.upstreams import answering, failing
 
 ADMIN_KEY = "an-admin-key-that-is-long-enough"
 MARKUP = "<img src=x onerror=document.title='run'></script>"
@@ -148,15 +148,18 @@ def test_figures_charts_and_tables_follow_the_log_and_the_period(gateway, visit)
         expect(figure(page, "Requests")).to_have_text(requests)
 
 
-def test_cache_hits_and_money_are_the_providers_counts_and_agree_with_the_report(gateway, anthropic, visit):
+def test_cache_hits_and_money_are_the_providers_counts_and_agree_with_the_report(gateway, anthropic, upstream, visit):
     headers = {"x-api-key": "a-key", "anthropic-version": "2023-06-01"}
     body = {"model": "claude", "max_tokens": 9, "messages": chat(40)[1:], "cache_control": {"type": "ephemeral"}}
     for _ in range(4):
         gateway.audit_of(httpx.post(f"{gateway.url}/v1/messages", json=body, headers=headers, trust_env=False))
     assert [usage["cache_read_input_tokens"] > 0 for usage in anthropic.claude.usages] == [False, True, True, True]
+    read = sum(usage["cache_read_input_tokens"] for usage in anthropic.claude.usages)
+    prompts = 4 * tokens_of(body)
+    upstream.script(answering(usage={"prompt_tokens_details": {"cached_tokens": 100}}))
     sent(gateway, chat(120))
     page = visit()
-    expect(figure(page, "Cache hits")).to_have_text("75%")
+    expect(figure(page, "Cache hits")).to_have_text(f"{(read + 100) / (prompts + upstream.last.tokens):.0%}")
     expect(figure(page, "Money saved")).to_have_text(f"~${run_json('report', gateway.home)['cost_saved']:.2g}")
 
 
@@ -248,6 +251,13 @@ def test_each_count_of_failures_leads_to_its_requests_and_says_whose_it_was(gate
     expect(page.locator("#request-notices")).to_contain_text("No model read this request")
 
 
+def test_an_outage_shows_even_after_a_month_of_success(gateway, visit):
+    write_log(
+        gateway.home, *(facts(age=DAY) for _ in range(30)), refused(429, age=9), *(refused(401) for _ in range(5))
+    )
+    expect(visit().locator("#outage")).to_contain_text("The last 6 requests failed. The provider refused the API key.")
+
+
 def test_each_sign_of_harm_leads_to_its_requests(gateway, visit):
     asking = facts(asks=2, asked="0-1,search", discarded_cost=0.1, session="good")
     reading = facts(rereads=3, session="good", cost=1.1)
@@ -267,14 +277,14 @@ def test_each_sign_of_harm_leads_to_its_requests(gateway, visit):
 def test_a_shadow_trial_that_would_lose_money_shows_as_a_loss_and_never_mixes_with_live(gateway, visit):
     write_log(gateway.home, facts(cost=1.36, measured=False, shadow=True, session="s"))
     page = visit()
-    expect(page.locator("#mode-notice")).to_contain_text("Pruning would raise their bill by 36%")
+    expect(page.locator("#mode-notice")).to_contain_text("Pruning would raise the bill by 36%")
     expect(figure(page, "Money it would lose")).to_have_text("~$0.36")
     expect(figure(page, "would lose money")).to_have_text("1")
     expect(page.locator("#savings rect")).to_have_class(["solid sent", "solid lost"])
     write_log(gateway.home, facts())
     page.reload()
     expect(card(page, "Money saved")).to_contain_text("60% of the ~$1.00 without Winnow")
-    expect(page.locator("#mode-notice")).to_contain_text("Pruning would raise their bill by 36%")
+    expect(page.locator("#mode-notice")).to_contain_text("Pruning would raise the bill by 36%")
     page.get_by_text("See the trial").click()
     expect(page.locator("#groups [data-label='Would save']")).to_have_text("~$0.36 lost (36%)")
     search(page, sent(gateway, chat(120), "trial"))

@@ -115,3 +115,27 @@ def test_names_that_clients_invent_cannot_multiply_the_metrics_or_crowd_out_real
     series = [line for line in log.metrics.exposition().decode().splitlines() if line.startswith("winnow_requests_")]
     assert [sum(f'"{kind}-' in line for line in series) for kind in ("unrouted", "unserved", "served")] == [0, 20, 80]
     assert sum(float(line.split()[-1]) for line in series) == 900
+
+
+def test_the_metrics_count_signs_of_harm_and_a_conversation_can_recover(tmp_path):
+    def shown():
+        return log.metrics.exposition().decode()
+
+    with opened(tmp_path) as log:
+        log.write(facts(cost=0.95, session="a", asks=2, discarded_cost=0.125))
+        log.write(facts(cost=1.1, session="a", rereads=3))
+        log.write(facts(cost=1.1, session="a", shadow=True))
+        log.write(facts(1000, 1000, 1.0, session="b"))
+        log.write(refused(429, blame="upstream"))
+        log.write(refused(499, blame="client"))
+        labels = '{mode="live",model="m",policy="dycp"}'
+        totals = {"pruned_requests": 2, "asking_requests": 1, "asks": 2, "rereads": 3, "discarded_cost_dollars": 0.125}
+        for name, total in totals.items():
+            assert f"winnow_{name}_total{labels} {float(total)}\n" in shown()
+        assert 'winnow_conversations_total{mode="live"} 2.0' in shown()
+        assert 'winnow_losing_conversations{mode="live"} 1.0' in shown()
+        assert 'winnow_failures_total{blame="upstream"} 1.0' in shown()
+        assert 'blame="client"' not in shown()
+        log.write(facts(session="a"))
+        assert 'winnow_losing_conversations{mode="live"} 0.0' in shown()
+        assert 'winnow_losing_conversations{mode="shadow"} 1.0' in shown()

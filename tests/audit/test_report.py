@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from gateway.audit.queries import Selection, open_log
 from gateway.models.model import Usage
 from tests.audit.parts import complaint, facts, refused, run, run_json, write_log
 from tests.servers import winnow
@@ -71,17 +72,81 @@ def test_what_shadow_would_have_saved_is_not_counted_as_saved(tmp_path):
     )
 
 
+def test_live_and_shadow_requests_share_no_figure_in_the_text_or_under_mode(tmp_path):
+    trial = facts(5000, 1000, 5.44, 4.0, measured=False, shadow=True, session="s", rereads=2)
+    folder = write_log(tmp_path, facts(), trial)
+    live, shadow = run("report", folder).stdout.split("Shadow ")
+    assert "~$0.60 (60%) against ~$1.00" in live
+    assert "raise the bill by 36%" in shadow
+    assert "1 of 1 conversation would have cost more" in shadow
+    names = "requests", "tokens_saved", "cost_without", "cost_saved", "rereads", "losing_conversations"
+    assert figures(run_json("report", folder, "--mode", "live"), *names) == [1, 600, 1.0, 0.6, 0, 0]
+    assert figures(run_json("report", folder, "--mode", "shadow"), *names) == [1, 4000, 4.0, -1.44, 2, 1]
+    assert figures(run_json("report", folder), "rereads", "losing_conversations") == [0, 0]
+
+
+def test_asks_are_a_share_of_pruned_requests_and_their_discarded_output_comes_off_the_saving(tmp_path):
+    went_whole = facts(1000, 1000, 1.5, 1.0, asks=2, discarded_tokens=30, discarded_cost=0.1)
+    short = facts(1000, 1000, 1.0, 1.0)
+    folder = write_log(tmp_path, facts(rereads=2), facts(rereads=1), facts(), went_whole, short, refused(429))
+    report = run_json("report", folder)
+    assert figures(report, "pruned_requests", "asking_requests", "asks", "ask_share", "rereads") == [4, 1, 2, 0.25, 3]
+    assert figures(report, "discarded_tokens", "discarded_cost", "cost_saved") == [30, 0.1, 1.2]
+    text = run("report", folder).stdout
+    assert "in 1 of 4 pruned requests (25.0%); its discarded output cost ~$0.10" in text
+    assert "3 tool results read again" in text
+
+
+def test_a_conversation_lost_money_only_if_all_its_requests_together_did(tmp_path):
+    recovered = facts(cost=1.5, session="a"), facts(session="a")
+    losing = facts(cost=1.5, session="b"), facts(cost=0.9, session="b")
+    through_asks = facts(cost=1.0, discarded_cost=0.25, session="c", model="n")
+    others = facts(cost=1.0, session="even"), facts(cost=None, cost_without=None, session="unpriced"), facts(cost=9.0)
+    folder = write_log(tmp_path, *recovered, *losing, through_asks, *others)
+    report = run_json("report", folder)
+    names = "conversations", "losing_conversations", "losing_cost"
+    assert [figures(row, *names) for row in (report, *report["groups"])] == [[4, 2, 0.65], [3, 1, 0.4], [1, 1, 0.25]]
+    assert "2 of 4 conversations cost more than without Winnow, by ~$0.65" in run("report", folder).stdout
+
+
+def test_a_log_of_failures_does_not_ask_for_a_price(tmp_path):
+    text = run("report", write_log(tmp_path, refused(401))).stdout
+    assert "none was billed" in text
+    assert "price" not in text
+    assert "unknown" not in text
+
+
+def test_a_table_that_is_kept_follows_files_that_grow_appear_and_go(tmp_path):
+    [first] = write_log(tmp_path, facts()).iterdir()
+    line = first.read_bytes()
+    with open_log([first.parent]) as log:
+
+        def counts():
+            log.load()
+            log.compact()
+            return log.total(Selection())["requests"], log.unreadable_lines()
+
+        first.write_bytes(line + line[:50])
+        assert counts() == (1, 1)
+        first.write_bytes(line + line)
+        write_log(tmp_path, facts())
+        assert counts() == counts() == (3, 0)
+        first.unlink()
+        assert counts() == (1, 0)
+
+
 @pytest.mark.parametrize(
     ("by", "keys"),
     [
         ("model", ["b", "m"]),
         ("policy", ["acm", "dycp"]),
         ("Client", ["ci", "app"]),
+        ("session", ["s", None]),
         ("day", ["1970-01-01", "1970-01-02"]),
     ],
 )
-def test_groups_are_by_model_policy_client_or_day(tmp_path, by, keys):
-    others = [facts(model="b", policy="acm", client="ci", time=DAY - 1) for _ in range(2)]
+def test_groups_are_by_model_policy_client_session_or_day(tmp_path, by, keys):
+    others = [facts(model="b", policy="acm", client="ci", session="s", time=DAY - 1) for _ in range(2)]
     groups = run_json("report", write_log(tmp_path, facts(time=DAY), *others), "--by", by)["groups"]
     assert [(group[by.lower()], group["requests"]) for group in groups] == [(keys[0], 2), (keys[1], 1)]
 

@@ -41,7 +41,7 @@ function showModeNotice({ live, shadow }, mode) {
     const others = live.requests > 0 && link({ mode: "live" }, `See ${counted(live.requests, "live request")}`);
     put("mode-notice", trial, "Every saving below is what would have been. ", others);
   } else if (shadow.requests) {
-    put("mode-notice", trial, "They are in no figure below. ", link({ mode: "shadow" }, "See the trial"));
+    put("mode-notice", trial, "No figure below includes the trial. ", link({ mode: "shadow" }, "See the trial"));
   } else {
     put("mode-notice");
   }
@@ -49,12 +49,12 @@ function showModeNotice({ live, shadow }, mode) {
 
 function trialOutcome({ cost_saved: saved, cost_without: without, tokens_saved: tokensSaved, tokens_in: tokensIn }) {
   if (!tokensIn) return "";
-  if (!saved) return `Pruning would save ${percent(tokensSaved, tokensIn)} of their tokens.`;
+  if (!saved) return `Pruning would save ${percent(tokensSaved, tokensIn)} of the tokens.`;
   const change = saved < 0 ? "raise" : "lower";
-  return `Pruning would ${change} their bill by ${percent(Math.abs(saved), without)}, or ${dollars(saved, true)}.`;
+  return `Pruning would ${change} the bill by ${percent(Math.abs(saved), without)}, or ${dollars(saved, true)}.`;
 }
 
-function showFailures({ total, failures }) {
+function showFailures({ total, failures, streak }) {
   const line = ({ status, error, requests, failure }) =>
     html(
       "li", {},
@@ -64,12 +64,18 @@ function showFailures({ total, failures }) {
     );
   put("failure-list", ...failures.map(line));
   byId("failures").hidden = !failures.length;
-  if (total.errors <= total.requests / 2) {
-    put("outage");
-    return;
-  }
-  const share = total.errors === total.requests ? "Every request" : `${percent(total.errors, total.requests)} of requests`;
-  put("outage", `${share} in this period failed. ${failures[0].failure.cause} `, listLink({ only: "errors" }, "See them"));
+  const alarm = alarmOf(total, failures, streak);
+  put("outage", alarm && `${alarm} `, alarm && listLink({ only: "errors" }, "See them"));
+}
+
+const ALARMING_STREAK = 5;
+
+function alarmOf({ errors, requests }, [commonest], streak) {
+  if (!errors) return null;
+  if (errors === requests) return `Every request in this period failed. ${commonest.failure.cause}`;
+  if (streak.requests >= ALARMING_STREAK) return `The last ${whole(streak.requests)} requests failed. ${streak.failure.cause}`;
+  if (errors > requests / 2) return `${percent(errors, requests)} of requests in this period failed. ${commonest.failure.cause}`;
+  return null;
 }
 
 function figure(label, value, valueTone, ...detail) {
@@ -203,7 +209,10 @@ function costCell(row) {
 function showGroups({ groups, more_groups: more }, view) {
   const shadow = view.mode === "shadow";
   const filter = (row) => ({ [view.by]: row.key ?? "" });
-  const leading = (row, count, kind, words) => (count ? listLink({ ...filter(row), only: kind }, words) : words);
+  const leading = (row, count, kind, words) => {
+    const marked = toned(words, kind === "errors" ? "bad" : "warn");
+    return count ? listLink({ ...filter(row), only: kind }, marked) : words;
+  };
   const name = view.by[0].toUpperCase() + view.by.slice(1);
   const columns = [
     { label: name, kind: "name lead", cell: (row) => link(filter(row), named(row.key)) },
@@ -211,12 +220,12 @@ function showGroups({ groups, more_groups: more }, view) {
     { label: shadow ? "Would cost" : "Cost", cell: costCell },
     { label: "Requests", cell: (row) => whole(row.requests) },
     { label: "Tokens in", cell: (row) => short(row.tokens_in) },
-    { label: shadow ? "Would cut" : "Tokens cut", cell: (row) => percent(row.tokens_saved, row.tokens_in) },
+    { label: "Fewer tokens", cell: (row) => percent(row.tokens_saved, row.tokens_in) },
     { label: "Asked", cell: (row) => (shadow ? NONE : leading(row, row.asking_requests, "asks", percent(row.ask_share))) },
     { label: "Re-reads", cell: (row) => leading(row, row.rereads, "rereads", whole(row.rereads)) },
     { label: "Cache hits", cell: (row) => percent(row.cache_hit_share) },
     { label: "First token", cell: (row) => duration(row.ttft_p50_ms) },
-    { label: "Errors", cell: (row) => leading(row, row.errors, "errors", toned(whole(row.errors), row.errors ? "bad" : "")) },
+    { label: "Errors", cell: (row) => leading(row, row.errors, "errors", whole(row.errors)) },
   ];
   put("groups-title", `By ${view.by}`);
   showTable("groups", columns, groups);
@@ -251,7 +260,7 @@ function showList({ rows, count, skipped, time }, view) {
   const shadow = view.mode === "shadow" && !view.q;
   const pruned = (row) => row.served && row.tokens_in > 0;
   // A search finds both kinds, and then a request in shadow has saved nothing.
-  const tokensCut = (row) => (row.shadow && !shadow ? 0 : row.tokens_in - row.tokens_out);
+  const tokensSaved = (row) => (row.shadow && !shadow ? 0 : row.tokens_in - row.tokens_out);
   const opener = (row) => html("a", { href: address({}, row.request_id) }, html("code", {}, row.request_id));
   const columns = [
     { label: "Request", kind: "words lead", cell: opener },
@@ -260,7 +269,7 @@ function showList({ rows, count, skipped, time }, view) {
     { label: "Model", kind: "name", cell: (row) => named(row.model) },
     { label: "Outcome", kind: "outcome", cell: outcomeCell },
     { label: "Tokens in", cell: (row) => whole(row.tokens_in) },
-    { label: shadow ? "Would cut" : "Cut", cell: (row) => (pruned(row) ? percent(tokensCut(row), row.tokens_in) : NONE) },
+    { label: "Fewer tokens", cell: (row) => (pruned(row) ? percent(tokensSaved(row), row.tokens_in) : NONE) },
     { label: shadow ? "Would save" : "Saved", kind: "wide", cell: (row) => savedCell(row, pruned(row)) },
   ];
   const status = view.status ? ` with status ${view.status}` : "";
