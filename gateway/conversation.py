@@ -121,6 +121,11 @@ class Conversation:
         return len(self.shape) - len(self.shape.lstrip("s"))
 
     @cached_property
+    def history(self) -> int:
+        """The tokens of the messages after those."""
+        return self.total - self.overhead - sum(self.tokens[: self.head])
+
+    @cached_property
     def question(self) -> int:
         """The index of the newest user message, or -1."""
         return self.shape.rfind("u")
@@ -197,28 +202,46 @@ class Excerpt:
 
 
 @dataclass(frozen=True, slots=True)
-class Digest:
-    """ACM's two older tiers: the entities of the oldest messages, and a summary of those after them."""
+class Summary:
+    """ACM's two older tiers: the entities of the messages in `listed`, and a summary of those in `summarised`.
 
-    entities: str
-    summary: str
+    A policy says only where and how long. The engine has the texts written, and never stores them with a plan.
+    """
+
     listed: Span
     summarised: Span
-    tokens: int
+    entity_tokens: int
+    summary_tokens: int
+    entities: str = field(default="", compare=False)
+    text: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True)
 class Note:
-    """Material from dropped messages, merged into the kept user message `host`."""
+    """Text that Winnow adds to the kept message `host`. It holds positions, and is spelled out from the request."""
 
+    kind: Literal["outline", "recall", "summary", "withdrawal"]
     host: int
-    tokens: int
-    digest: Digest | None = None
+    tokens: int = field(compare=False)
+    after: bool = False
+    """As a further part after the host's own text, which then stays in the provider's cache."""
+    covers: tuple[Span, ...] = ()
+    """The messages that an outline stands for. Those that it neither quotes nor labels, it marks as left out."""
     quoted: tuple[int, ...] = ()
     excerpts: tuple[Excerpt, ...] = ()
     """For those of `quoted` that are not quoted whole."""
-    after: bool = False
-    """As a further part after the host's own text, which then stays in the provider's cache."""
+    labelled: tuple[int, ...] = ()
+    """Given by their opening words alone, or as one line for a tool round."""
+    explains: bool = False
+    """It opens by saying that the conversation is abridged, and how to ask if the plan has a tag."""
+    summary: Summary | None = None
+
+    @property
+    def whole(self) -> Sequence[int]:
+        """The messages that it quotes in full."""
+        if not self.excerpts:
+            return self.quoted
+        return sorted(set(self.quoted).difference(cut.index for cut in self.excerpts))
 
 
 @dataclass(frozen=True, slots=True)
@@ -243,6 +266,10 @@ class Plan:
     """Indexes of messages, under the reason each was kept or quoted for."""
     scores: Any = ()
     """Relevance to the question, for each message: a sequence or an array of floats."""
+    stubs: Mapping[int, int] = field(default_factory=dict)
+    """The tool results among `kept` that are reduced to a stub, each with the stub's tokens."""
+    rereads: int = 0
+    """How many results that had been abridged this request reads again."""
     tag: str = ""
     """The name of the tag in which the prompt invites the model to ask. Empty if it holds no invitation."""
     withdrawn: bool = False
@@ -253,7 +280,25 @@ class Plan:
         return cls(tuple(range(len(conversation))), conversation.total, reason)
 
     def changes(self, conversation: Conversation) -> bool:
-        return len(self.kept) < len(conversation) or bool(self.notes or self.excerpts)
+        return len(self.kept) < len(conversation) or bool(self.notes or self.excerpts or self.stubs)
+
+    def sizes(self, conversation: Conversation) -> list[int]:
+        """The tokens that each message takes in its place, without its notes. They are 0 unless it is kept."""
+        sizes = [0] * len(conversation)
+        for index in self.kept:
+            sizes[index] = conversation.tokens[index]
+        for index, tokens in self.stubs.items():
+            sizes[index] = tokens
+        for cut in self.excerpts:
+            sizes[cut.index] = cut.tokens
+        return sizes
+
+    def whole_messages(self) -> set[int]:
+        """The messages that reach the model in full, in their place or quoted."""
+        whole = set(self.kept).difference(self.stubs, (cut.index for cut in self.excerpts))
+        for note in self.notes:
+            whole.update(note.whole)
+        return whole
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,17 +11,17 @@ from gateway.policies.acm import acm
 from gateway.policies.auto import auto
 from gateway.policies.base import UNLIMITED, Algorithm, Context, Decision
 from gateway.policies.dycp import dycp
-from gateway.policies.notes import rewrite
+from gateway.policies.notes import SUMMARY_FRAME, rewrite
 from gateway.policies.recent import off, recent
 from gateway.search import tokens
 from gateway.search.analysis import Analyser
-from gateway.search.components import ComponentLoader
+from gateway.search.components import ComponentLoader, SummaryWriter
 from gateway.search.features import Features
 from gateway.search.index import Analysis
-from gateway.search.interfaces import RemoteModels
+from gateway.search.interfaces import Components, RemoteModels
 from gateway.state.ledger import Ledger, Pause
 from gateway.state.memory import Memo, NoStore, RecordStore
-from gateway.state.plans import Account, Lineage
+from gateway.state.plans import Lineage, PlanStore, PolicyState, Previous
 from gateway.state.store import Store
 
 ALGORITHMS: dict[str, Algorithm] = {"auto": auto, "dycp": dycp, "acm": acm, "recent": recent, "off": off}
@@ -29,7 +29,9 @@ ALGORITHMS: dict[str, Algorithm] = {"auto": auto, "dycp": dycp, "acm": acm, "rec
 # A body under this many bytes is seldom pruned, so its messages are counted but not yet embedded.
 SHORT_BODY = 16_000
 QUICK_MESSAGES = 2000
-ACCOUNT_TTL = 86_400
+PAUSES_TTL = 86_400
+# With no prompt cache, plans are kept only for what the model asks for, which needs a history worth abridging.
+REMEMBERED_WITHOUT_CACHE = 1000
 # Bytes of plans that are held in memory.
 PLANS_BESIDE_STORE = 2**23
 PLANS_WITHOUT_STORE = 2**26
@@ -73,6 +75,11 @@ class Pruned:
     def plan(self) -> Plan:
         return self.decision.plan
 
+    @property
+    def marked(self) -> bool:
+        """Winnow has set cache breakpoints of its own."""
+        return bool(self.rewrite and self.rewrite.breakpoints)
+
 
 class Engine:
     """Its methods block, and may be called from many threads."""
@@ -83,8 +90,9 @@ class Engine:
         store = store or NoStore()
         self._analyser = Analyser(store, folder)
         self._components = ComponentLoader(self._analyser, store, remote)
-        self._accounts = RecordStore(store, "plan2", Account, ACCOUNT_TTL, plan_bytes)
-        self._pauses = RecordStore(store, "pauses", list[Pause], ACCOUNT_TTL, 2**20)
+        self._summaries = SummaryWriter()
+        self._plans = PlanStore(store, plan_bytes)
+        self._pauses = RecordStore(store, "pauses", list[Pause], PAUSES_TTL, 2**20)
         self._schemas: Memo[bytes, int] = Memo(2**22, lambda size: size * 4)
 
     def load(self, policy: Policy) -> None:
@@ -111,38 +119,25 @@ class Engine:
         searched = policy.algorithm in ("auto", "dycp", "acm") and len(request.body) >= SHORT_BODY
         analyses = self._analyser.analyse(request.messages) if searched else None
         conversation = self._measure(request, analyses)
-        lineage = None
         ledger = _ledger(request, options, conversation)
-        model = ledger.model
-        resent = False
-        cacheable = model.cache and conversation.total >= model.cache.minimum / 2
-        if (cacheable or request.stored) and len(conversation) > conversation.head:
-            lineage = Lineage(conversation, digest(options.scope, policy.fingerprint), request.schemas)
-            precedent = lineage.find(self._accounts.get)
-            # An opening message alone is no proof: any request of one message is taken for its precedent.
-            resent = precedent is not None and precedent.length > conversation.head + 1
-            if precedent and cacheable:
-                ledger = replace(ledger, precedent=precedent, age=options.time - precedent.account.time)
-            if ledger.in_doubt:
-                ledger = replace(ledger, pauses=self._pauses.get(options.scope) or ())
         if request.history_upstream:
             whole = Decision(Plan.whole(conversation, "history is upstream"))
             return Pruned(request, options, conversation, whole, None, ledger, None)
-        context = self._context(request, options, ledger, analyses)
-        # A client that goes on from a stored response by its id has only what the provider was sent.
-        needed_whole = request.stored and not (resent and options.prunes_stored)
-        if needed_whole and conversation.total <= context.limit:
-            decision = Decision(Plan.whole(conversation, "the provider stores this response"))
-        else:
-            decision = ALGORITHMS[policy.algorithm](context)
-        plan = decision.plan
-        marks = [] if policy.algorithm == "off" else ledger.breakpoints(plan, steady=policy.algorithm == "auto")
-        # Thinking that was signed under an earlier cut needs the same care when the messages go whole.
-        changed = marks or plan.changes(conversation) or (ledger.balance.cut and request.signed)
-        changes = rewrite(conversation, plan, marks) if changed else None
-        if changes and marks:
-            changes = replace(changes, mark=ledger.mark, mark_ttl=ledger.mark_ttl)
-        return Pruned(request, options, conversation, decision, changes, ledger, lineage)
+        lineage = None
+        if _is_worth_remembering(request, policy, ledger):
+            lineage = Lineage(conversation, digest(options.scope, policy.fingerprint), request.schemas)
+            if previous := self._plans.find(lineage):
+                ledger = replace(ledger, previous=previous, age=options.time - previous.time)
+            if ledger.in_doubt:
+                ledger = replace(ledger, pauses=self._pauses.get(options.scope) or ())
+        return self._decide(request, options, ledger, lineage, analyses, ())
+
+    def plan_again(self, pruned: Pruned, ask: Ask, usage: Usage | None) -> Pruned:
+        """The next call for the same request, after the model answered `pruned`, with this `usage`, by asking."""
+        _, settled = _settled(pruned, usage)
+        ledger = replace(pruned.ledger, previous=settled, age=0.0)
+        analyses = self._analyser.analyse(pruned.request.messages)
+        return self._decide(pruned.request, pruned.options, ledger, pruned.lineage, analyses, (*pruned.asks, ask))
 
     def fall_back(self, request: Request, options: Options) -> Pruned:
         """For when `plan` fails: whole if that fits, else the newest turns. It needs no store and no model."""
@@ -150,20 +145,69 @@ class Engine:
         conversation = self._measure(request, None)
         ledger = _ledger(request, options, conversation)
         algorithm = off if request.history_upstream else recent
-        decision = algorithm(self._context(request, options, ledger, None))
+        decision = algorithm(_context(request, options, ledger, Features(conversation, self._analyser), ()))
         changes = rewrite(conversation, decision.plan) if decision.plan.changes(conversation) else None
         return Pruned(request, options, conversation, decision, changes, ledger, None)
 
     def settle(self, pruned: Pruned, usage: Usage | None) -> Bill:
         """Once the upstream has accepted the call. Without `usage` the bill is an estimate."""
-        marked = bool(pruned.rewrite and pruned.rewrite.breakpoints)
-        bill, balance = pruned.ledger.settle(pruned.plan, marked, usage)
+        bill, settled = _settled(pruned, usage)
         if pruned.lineage:
-            account = pruned.lineage.account(pruned.plan, pruned.options.time, balance, pruned.decision.state)
-            self._accounts.put(pruned.lineage.anchor, account)
-        if pauses := pruned.ledger.pauses_after(pruned.plan, marked, usage):
+            self._plans.save(pruned.lineage, settled)
+        if pauses := pruned.ledger.pauses_after(pruned.plan, pruned.marked, usage):
             self._pauses.put(pruned.options.scope, pauses)
         return bill
+
+    def _decide(
+        self,
+        request: Request,
+        options: Options,
+        ledger: Ledger,
+        lineage: Lineage | None,
+        analyses: list[Analysis] | None,
+        asks: tuple[Ask, ...],
+    ) -> Pruned:
+        """A policy does no I/O, so models are called here: for embeddings before it, and for summaries after it."""
+        policy = options.policy
+        conversation = ledger.conversation
+        components = self._components.load(policy, options.scope)
+        features = Features(conversation, self._analyser, policy.lexical, analyses)
+        context = _context(request, options, ledger, features, asks)
+        if components.encoder and _may_rank(context):
+            searches = [ask.words for ask in asks if ask.words]
+            by_turn = policy.algorithm == "dycp" and not policy.lexical
+            context = replace(context, features=features.encoded(components.encoder, searches, by_turn))
+
+        if _must_stay_whole(request, options, context):
+            decision = Decision(Plan.whole(conversation, "the provider stores this response"))
+        else:
+            decision = ALGORITHMS[policy.algorithm](context)
+        if any(note.summary for note in decision.plan.notes):
+            decision = replace(decision, plan=self._summarised(components, conversation, decision.plan))
+        for summary in decision.upcoming:
+            self._summaries.prepare(components, conversation, summary)
+
+        plan = decision.plan
+        marks = [] if policy.algorithm == "off" else ledger.breakpoints(plan, steady=policy.algorithm == "auto")
+        # Thinking that was signed under an earlier cut needs the same care when the messages go whole.
+        changed = marks or plan.changes(conversation) or (ledger.balance.cut and request.signed)
+        changes = rewrite(conversation, plan, marks) if changed else None
+        if changes and marks:
+            changes = replace(changes, mark=ledger.mark, mark_ttl=ledger.mark_ttl)
+        return Pruned(request, options, conversation, decision, changes, ledger, lineage, asks)
+
+    def _summarised(self, components: Components, conversation: Conversation, plan: Plan) -> Plan:
+        """With the texts of its summaries, and their true sizes."""
+        notes = []
+        total = plan.tokens
+        for note in plan.notes:
+            if note.summary:
+                summary = self._summaries.write(components, conversation, note.summary)
+                size = SUMMARY_FRAME + tokens.count(summary.entities) + tokens.count(summary.text)
+                total += size - note.tokens
+                note = replace(note, summary=summary, tokens=size)
+            notes.append(note)
+        return replace(plan, notes=tuple(notes), tokens=total)
 
     def _measure(self, request: Request, analyses: list[Analysis] | None) -> Conversation:
         messages = request.messages
@@ -172,19 +216,65 @@ class Engine:
         overhead = self._schemas.fill(schemas, lambda gaps: [tokens.schema_size(schemas[i]) for i in gaps])
         return Conversation(messages, sizes, tokens.PER_REPLY + sum(overhead))
 
-    def _context(self, request: Request, options: Options, ledger: Ledger, analyses: list[Analysis] | None) -> Context:
-        conversation = ledger.conversation
-        model = options.model
-        room = model.room(request.output)
-        capacity = model.capacity(request.output)
-        budget = options.budget or UNLIMITED
-        if conversation.total > budget:
-            budget = int(budget * BUDGET_MARGIN)
-        components = self._components.load(options.policy, options.scope)
-        features = Features(conversation, self._analyser, components, options.policy.lexical, analyses)
-        ceiling = budget if capacity is None else min(capacity, budget)
-        room = UNLIMITED if room is None else room
-        return Context(conversation, features, options.policy, ledger, ceiling, model.truncates, room)
+
+def _is_worth_remembering(request: Request, policy: Policy, ledger: Ledger) -> bool:
+    conversation = ledger.conversation
+    cache = ledger.model.cache
+    if len(conversation) == conversation.head:
+        return False
+    if cache:
+        return request.stored or conversation.total >= cache.minimum / 2
+    return request.stored or (policy.algorithm == "auto" and conversation.total >= REMEMBERED_WITHOUT_CACHE)
+
+
+def _context(request: Request, options: Options, ledger: Ledger, features: Features, asks: tuple[Ask, ...]) -> Context:
+    conversation = ledger.conversation
+    room = options.model.room(request.output)
+    capacity = options.model.capacity(request.output)
+    budget = options.budget or UNLIMITED
+    if conversation.total > budget:
+        budget = int(budget * BUDGET_MARGIN)
+    return Context(
+        conversation,
+        features,
+        options.policy,
+        ledger,
+        ceiling=budget if capacity is None else min(capacity, budget),
+        may_cut_question=options.model.truncates,
+        room=UNLIMITED if room is None else room,
+        state=ledger.previous.state if ledger.previous else PolicyState(),
+        can_ask=options.answers_asks and options.policy.ask and request.can_ask,
+        asks=asks,
+        compacts=request.compacts,
+    )
+
+
+def _may_rank(context: Context) -> bool:
+    conversation = context.conversation
+    is_long = conversation.total > min(context.limit, context.policy.min_history)
+    return is_long and context.policy.algorithm in ("auto", "dycp") and len(conversation.turns) > 1
+
+
+def _must_stay_whole(request: Request, options: Options, context: Context) -> bool:
+    """A client that goes on from a stored response by its id has only what the provider was sent."""
+    if not request.stored or context.asks or context.conversation.total > context.limit:
+        return False
+    # A repeated opening message is no proof that the client resends its history.
+    resends = context.previous is not None and context.previous.length > context.conversation.head + 1
+    return not (resends and options.prunes_stored)
+
+
+def _settled(pruned: Pruned, usage: Usage | None) -> tuple[Bill, Previous]:
+    """A call's bill, and the call as the next one will see it."""
+    ledger = pruned.ledger
+    bill, balance = ledger.settle(pruned.plan, pruned.marked, usage)
+    if pruned.asks:
+        # Without Winnow there would have been no further call.
+        bill = replace(bill, cost_without=None if bill.cost_without is None else 0.0)
+        balance = replace(balance, direct=ledger.balance.direct)
+    ancestors = ledger.previous.ancestors if ledger.previous else ()
+    length = len(pruned.conversation)
+    return bill, Previous(pruned.options.time, balance, pruned.decision.state, pruned.plan, length, ancestors=ancestors)
 
 
 def _ledger(request: Request, options: Options, conversation: Conversation) -> Ledger:

@@ -157,7 +157,7 @@ def pack_plan(conversation: Conversation, plan: Plan) -> PackedPlan:
     if not plan.changes(conversation):
         return packed
     excerpts = [*plan.excerpts, *(excerpt for note in plan.notes for excerpt in note.excerpts)]
-    summaries = [note.digest for note in plan.notes if note.digest]
+    summaries = [note.summary for note in plan.notes if note.summary]
     packed.recalled = _pack_any(index for note in plan.notes for index in note.quoted)
     packed.summarised = _pack_spans(summary.summarised for summary in summaries)
     packed.listed = _pack_spans(summary.listed for summary in summaries)
@@ -175,11 +175,11 @@ def stored_text(conversation: Conversation, plan: Plan, rewrite: Rewrite | None,
     length = MESSAGES_LENGTH if full else OPENING_LENGTH
     if sum(min(len(text), length) for text in texts) > MESSAGES_LENGTH:
         length = MESSAGES_LENGTH // len(texts)
-    summaries = [note.digest for note in plan.notes if note.digest]
+    summaries = [note.summary for note in plan.notes if note.summary]
     return StoredText(
         messages=[text[:length] for text in texts],
         entities=clean("\n".join(summary.entities for summary in summaries)[:SUMMARY_LENGTH]),
-        summary=clean("\n".join(summary.summary for summary in summaries)[:SUMMARY_LENGTH]),
+        summary=clean("\n".join(summary.text for summary in summaries)[:SUMMARY_LENGTH]),
         length=length,
         edits=_stored_edits(rewrite) if rewrite else [],
     )

@@ -48,6 +48,13 @@ class Pins(Section):
     patterns: tuple[re.Pattern[str], ...] = ()
 
 
+class ToolRules(Section):
+    """Names or globs of the tools whose results always stay, and of those whose results may go at once."""
+
+    keep: tuple[str, ...] = ()
+    drop: tuple[str, ...] = ()
+
+
 class Policy(Section):
     name: str = ""
     extends: str = ""
@@ -70,7 +77,9 @@ class Policy(Section):
 
     min_history: Tokens = 8000
     recent_tokens: Tokens = 600
-    recall_tokens: Tokens = 4800
+    recall_tokens: Tokens | None = None
+    ask: bool = True
+    tools: ToolRules = ToolRules()
 
     @cached_property
     def light(self) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from gateway.conversation import Conversation, Plan
+from gateway.conversation import Conversation, Plan, Span, Summary
 from gateway.policies.base import Context, Decision
-from gateway.policies.notes import DIGEST_FRAME, digest_note
+from gateway.policies.notes import SUMMARY_FRAME, summary_note
 from gateway.policies.selection import Selection
 
 # Where a policy gives no SM_limit, it is this share of MS_max.
@@ -33,7 +33,7 @@ class Window:
         # Negated, to rise: unc[p] is minus the tokens of UNC from turn p on, of which the paper makes Context_B a part.
         unc = list(accumulate(turns, initial=-base - sum(turns)))
         # Line 8: the oldest turns are summarised, until the rest fit beside the summary.
-        fitting = min(bisect_left(unc, self.sm_limit + DIGEST_FRAME - self.ms_max), len(turns))
+        fitting = min(bisect_left(unc, self.sm_limit + SUMMARY_FRAME - self.ms_max), len(turns))
         # Lines 11 to 20: UNC lends its oldest turn's tokens to EEC for as long as it stays at the threshold or above.
         lent = max(fitting, bisect_right(unc, -self.threshold * self.ms_max) - 1)
         # Line 10: it does so only once the summary has outgrown its limit.
@@ -46,35 +46,42 @@ class Window:
     @property
     def stride(self) -> int:
         """Half of what UNC may lend. A steady plan gives one half to EEC, and lets UNC grow into the other."""
-        return max(0, int((1 - self.threshold) * self.ms_max) - self.sm_limit - DIGEST_FRAME) // 2
+        return max(0, int((1 - self.threshold) * self.ms_max) - self.sm_limit - SUMMARY_FRAME) // 2
 
 
 def acm(context: Context) -> Decision:
-    conversation, policy, ms_max = context.conversation, context.policy, context.limit
+    conversation = context.conversation
+    policy = context.policy
+    ms_max = context.limit
     sm_limit = policy.summary_tokens or int(ms_max * SUMMARY_SHARE)
     window = Window(ms_max, sm_limit, policy.threshold, max(1, sm_limit // policy.summary_tokens_per_turn))
     if conversation.total <= ms_max:
-        if conversation.total > policy.threshold * ms_max and not policy.summariser.light:
-            turns = _sizes(conversation, ())
-            _prepare(context, window, window.adjust(ms_max - sum(turns), turns)[1][-1])
-        return Decision(Plan.whole(conversation, "fits"))
+        whole = Plan.whole(conversation, "fits")
+        if conversation.total <= policy.threshold * ms_max or policy.summariser.light:
+            return Decision(whole)
+        turns = _sizes(conversation, ())
+        _, allowed = window.adjust(ms_max - sum(turns), turns)
+        return Decision(whole, upcoming=_upcoming(context, window, allowed[-1]))
 
     selection = Selection(context)
     p, allowed = window.adjust(selection.tokens, _sizes(conversation, selection.kept))
     # The paper moves p for every question, which would defeat a prompt cache and need a new summary each time.
     steady = [turn for turn in _milestones(context, window) if turn in allowed]
-    p = steady[-1] if steady else p
-    if not selection.add(_messages(conversation, range(p, len(conversation.turns))), "recent"):
-        p = bisect_left(conversation.starts, selection.add_newest("recent", selection.room - sm_limit - DIGEST_FRAME))
-    if (room := selection.room - DIGEST_FRAME) <= 0:
+    if steady:
+        p = steady[-1]
+    if not selection.add(range(_span(conversation, range(p, p))[0], len(conversation)), "recent"):
+        p = bisect_left(conversation.starts, selection.add_newest("recent", selection.room - sm_limit - SUMMARY_FRAME))
+    room = selection.room - SUMMARY_FRAME
+    if room <= 0:
         return Decision(selection.plan("over the limit"))
 
-    smc, summary_tokens = _messages(conversation, window.summarised(p)), min(sm_limit, room)
+    smc = _span(conversation, window.summarised(p))
+    eec = (conversation.head, smc[0])
+    summary_tokens = min(sm_limit, room)
     entity_tokens = min(room - summary_tokens, window.stride if steady else room)
-    digest = context.features.digest(range(conversation.head, smc.start), smc, entity_tokens, summary_tokens)
-    if steady and not policy.summariser.light:
-        _prepare(context, window, p)
-    return Decision(selection.plan("over the limit", digest_note(conversation, selection.kept, digest)))
+    notes = summary_note(conversation, selection.kept, Summary(eec, smc, entity_tokens, summary_tokens))
+    upcoming = _upcoming(context, window, p) if steady and not policy.summariser.light else ()
+    return Decision(selection.plan("over the limit", notes), upcoming=upcoming)
 
 
 def _sizes(conversation: Conversation, kept: Iterable[int]) -> list[int]:
@@ -96,14 +103,15 @@ def _milestones(context: Context, window: Window) -> list[int]:
     return [turn for turn in range(1, len(strides)) if strides[turn] > strides[turn - 1]]
 
 
-def _prepare(context: Context, window: Window, p: int) -> None:
-    """Has a slow summariser start on the summaries for the milestones on either side of turn p."""
+def _upcoming(context: Context, window: Window, p: int) -> tuple[Summary, ...]:
+    """The summaries for the milestones on either side of turn p."""
     milestones = _milestones(context, window)
     after = bisect_right(milestones, p)
-    for turn in milestones[max(0, after - 1) : after + 1]:
-        context.features.prepare_summary(_messages(context.conversation, window.summarised(turn)), window.sm_limit)
+    spans = [_span(context.conversation, window.summarised(turn)) for turn in milestones[max(0, after - 1) : after + 1]]
+    return tuple(Summary((0, 0), span, 0, window.sm_limit) for span in spans)
 
 
-def _messages(conversation: Conversation, turns: range) -> range:
+def _span(conversation: Conversation, turns: range) -> Span:
+    """The messages of those turns."""
     starts = [*conversation.starts, len(conversation)]
-    return range(starts[turns.start], starts[turns.stop])
+    return starts[turns.start], starts[turns.stop]

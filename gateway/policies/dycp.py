@@ -19,7 +19,7 @@ def dycp(context: Context) -> Decision:
         return Decision(Plan.whole(conversation, "short"))
     if not history:
         return recent(context)
-    selection, scores = Selection(context), context.features.turn_scores(history)
+    selection, scores = Selection(context), context.features.turn_scores()
     for span in kadane_dial(scores, policy.tau, policy.theta):
         if not selection.add(range(history[span[0]].start, history[span[-1]].stop), "relevant"):
             for turn in sorted(span, key=lambda turn: -scores[turn]):

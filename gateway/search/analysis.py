@@ -1,5 +1,6 @@
 """What is computed once for a message and kept: its size, its cues, its terms and its embedding."""
 
+import re
 import threading
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,17 +10,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.conversation import Message, Span
+from gateway.conversation import Message
 from gateway.search import lexicon, tokens
-from gateway.search.cues import LABEL, Cue, cues
+from gateway.search.cues import Cue, cues, has_question_mark
 from gateway.search.index import HEADER, IN_LABEL, MAX_COUNT, TERM_SHIFT, Analysis, Index
 from gateway.search.lexicon import NO_TERM, Lexicon, load_lexicon
 from gateway.state.memory import Cached, Memo, Recent
 from gateway.state.store import Store
 
 _KIND = f"static1.{lexicon.VERSION}"
-# An assistant says what kind of reply it gives at the start; a user's instruction can be anywhere.
-_CUED_REPLY = 600
+_FIRST_CLAUSE = re.compile(r"[^\n]{1,60}?(?:[.!?:](?=\s)|\n)")
 # Analysing a message costs as much as this many more characters would.
 _PER_MESSAGE = 100
 # A turn's few new lines are seldom in the store, and asking it takes as long as analysing this many characters.
@@ -38,10 +38,6 @@ class Analyser:
         self._analyses: Memo[bytes, Analysis] = Memo(12 * 2**20, lambda a: len(a.postings) + HEADER.itemsize)
         self._sizes: Memo[bytes, int] = Memo(2**21, lambda size: 0)
         self._indexes: Recent[tuple[Analysis, ...], Index] = Recent(_INDEX_BYTES, lambda index: index.bytes)
-        self.instructions: Memo[bytes, tuple[tuple[Span, ...], int]] = Memo(2**20, lambda cut: 100 * len(cut[0]))
-        """For a long message, where its lasting instructions are, and their tokens."""
-        self.digests: Memo[tuple[object, ...], tuple[str, str, int]] = Memo(2**21, lambda tiers: 4 * tiers[2])
-        """For stretches of a conversation, their entities, their summary and the tokens of both."""
 
     @property
     def lexicon(self) -> Lexicon:
@@ -67,9 +63,13 @@ class Analyser:
         """For a conversation that will not be searched."""
         return self._sizes.fill([m.key for m in messages], lambda gaps: [tokens.size(messages[i]) for i in gaps])
 
-    def analyse(self, messages: Sequence[Message]) -> list[Analysis]:
+    def analyse(self, messages: Sequence[Message], stored: bool = True) -> list[Analysis]:
+        """Unless `stored`, the store is neither read nor written."""
+
         def fetch(gaps: list[int]) -> list[Analysis]:
             new = [messages[i] for i in gaps]
+            if not stored:
+                return list(map(Analysis.unpack, self._compute(new)))
             keys, look = [m.key for m in new], sum(len(m.text) + _PER_MESSAGE for m in new) > _WORTH_LOOKING
             records = self._records.fill(keys, lambda unseen: self._compute([new[i] for i in unseen]), look)
             return list(map(Analysis.unpack, records))
@@ -86,15 +86,11 @@ class Analyser:
 
     def describe(self, texts: Sequence[str]) -> list[Analysis]:
         """For text that is no message, such as a question's own words or a passage. Nothing is stored."""
-        parts = [Message.of("user", text) for text in texts]
-        return self._analyses.fill(
-            [part.key for part in parts],
-            lambda gaps: list(map(Analysis.unpack, self._compute([parts[i] for i in gaps]))),
-        )
+        return self.analyse([Message.of("user", text) for text in texts], stored=False)
 
     def _compute(self, messages: Sequence[Message]) -> list[bytes]:
         words, ids = self.lexicon, [tokens.encode(message.text) for message in messages]
-        postings, bounds = _postings(words, ids, [tokens.encode(_label(message)) for message in messages])
+        postings, bounds = _postings(words, ids, [tokens.encode(_lead(message)) for message in messages])
         terms, spans = postings >> TERM_SHIFT, list(map(slice, bounds, bounds[1:]))
         weights = words.weights[terms] * np.sqrt(postings & MAX_COUNT, dtype=np.float32)
         sums = np.array([weights[span] @ words.vectors(terms[span]) for span in spans])
@@ -106,15 +102,16 @@ class Analyser:
         return [own.tobytes() + postings[span].tobytes() for own, span in zip(head, spans, strict=True)]
 
 
-def _label(message: Message) -> str:
-    found = LABEL.match(message.content)
-    return f" {message.name} {found[0] if found else ''}" if found or message.name else ""
+def _lead(message: Message) -> str:
+    """Its author's name and its first clause, which is often a heading, a speaker or a time."""
+    found = _FIRST_CLAUSE.match(message.content)
+    return f" {message.name} {found[0] if found else ''}"
 
 
 def _cues(message: Message) -> int:
     if message.role == "user":
         return cues(message.content) | Cue.USER
-    return cues(message.content[:_CUED_REPLY]) if message.role == "assistant" else 0
+    return Cue.QUESTION if message.role == "assistant" and has_question_mark(message.content) else 0
 
 
 def _postings(

@@ -1,19 +1,20 @@
 """From a policy's choices to loaded components."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gateway.config.policy import Component, EncoderChoice, EntitiesChoice, Policy, SummariserChoice
-from gateway.conversation import digest
+from gateway.conversation import Conversation, Message, Span, Summary, digest
 from gateway.errors import ConfigError
 from gateway.search.analysis import Analyser
-from gateway.search.entities import PatternRecogniser
+from gateway.search.entities import PatternRecogniser, entity_list
 from gateway.search.interfaces import Components, Encoder, Recogniser, RemoteModels
 from gateway.search.summaries import Abstracts, ExtractiveSummariser, ModelSummariser
-from gateway.state.memory import Cached, Locks
+from gateway.state.memory import Cached, Locks, Memo
 from gateway.state.store import Store
 
 # A history is stored this many passages at a time, so the request after one that ran out of time takes up its work.
@@ -40,6 +41,9 @@ class CachedEncoder:
         with self._computing[keys]:
             return self._vectors.fill(keys, compute)
 
+
+# A summary is sent as user text, so a tool's output has no place in it.
+_SPOKEN = "uac"
 
 C = TypeVar("C", bound=Component)
 M = TypeVar("M")
@@ -118,3 +122,31 @@ def _remedy(choice: Component, error: Exception) -> str:
         return f"kind '{choice.kind}' needs the `neural` extra ({cause}). Install it: {_INSTALL}"
     fetch = "python -m spacy download" if choice.kind == "spacy" else "hf download"
     return f"cannot load '{choice.model}'. Check the name or folder, and fetch it with: {fetch} {choice.model}\n{cause}"
+
+
+class SummaryWriter:
+    """Writes what a plan's `Summary` calls for. The texts are remembered by the messages that they come from."""
+
+    def __init__(self) -> None:
+        self._written: Memo[tuple[object, ...], Summary] = Memo(2**21, lambda each: len(each.entities + each.text))
+
+    def write(self, components: Components, conversation: Conversation, summary: Summary) -> Summary:
+        sources = [digest(*conversation.keys[start:stop]) for start, stop in (summary.listed, summary.summarised)]
+        key = (summary, *sources, components.recogniser, components.summariser)
+        written = self._written.get(key)
+        if written is None:
+            listed = _among(conversation, summary.listed, "uact")
+            found = components.recogniser.entities(listed) if listed else ()
+            spoken = _among(conversation, summary.summarised, _SPOKEN)
+            is_wanted = spoken and summary.summary_tokens
+            text = components.summariser.summarise(spoken, summary.summary_tokens) if is_wanted else ""
+            written = replace(summary, entities=entity_list(listed, found, summary.entity_tokens), text=text)
+            self._written.put(key, written)
+        return written
+
+    def prepare(self, components: Components, conversation: Conversation, summary: Summary) -> None:
+        components.summariser.prepare(_among(conversation, summary.summarised, _SPOKEN), summary.summary_tokens)
+
+
+def _among(conversation: Conversation, span: Span, letters: str) -> list[Message]:
+    return [message for message in conversation.messages[span[0] : span[1]] if message.letter in letters]

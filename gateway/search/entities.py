@@ -39,8 +39,8 @@ def _find(message: Message) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*identifiers(message.text), *names]))
 
 
-def entity_list(messages: Sequence[Message], found: Sequence[Sequence[str]], tokens: int, known: str) -> str:
-    """The entities that were mentioned most, and most lately, within `tokens`, less those in the text `known`.
+def entity_list(messages: Sequence[Message], found: Sequence[Sequence[str]], tokens: int) -> str:
+    """The entities that were mentioned most, and most lately, within `tokens`.
 
     What was said outweighs what was read.
     """
@@ -51,7 +51,7 @@ def entity_list(messages: Sequence[Message], found: Sequence[Sequence[str]], tok
             weights[entity] += weight
     chosen = ""
     for entity in sorted(weights, key=weights.__getitem__, reverse=True)[: 2 * tokens]:
-        if entity not in chosen and entity not in known:
+        if entity not in chosen:
             # Only names need a comma between them, and it costs a token.
             listed = f" {entity}," if entity.istitle() or " " in entity else f" {entity}"
             if (tokens := tokens - count(listed)) < 0:

@@ -48,7 +48,6 @@ MAX_TERMS = 24
 CONTENT_WEIGHT = 10
 # A word that weighs less than this is matched only as it stands.
 _STOP_WEIGHT = 5
-_RARE_TERM = 6
 
 
 @dataclass(frozen=True)
@@ -132,14 +131,16 @@ class Index:
         own = self._lexicon.weights[terms]
         weights = own * rarity(self._frequency[terms], len(self))
         order = (-weights).argsort()[:MAX_TERMS]
-        asked, terms, own, weights = asked[order], terms[order], own[order], weights[order]
+        terms = terms[order]
+        own = own[order]
+        weights = weights[order]
         exact, labelled, nearest, mass = self._occurrences(terms, np.flatnonzero(own >= _STOP_WEIGHT))
 
-        # A speaker's name or a date says where to look, not what for. In the question's own label it says neither.
-        labels, own_label = labelled.sum(axis=1), asked & IN_LABEL > 0
-        in_labels = labels / np.maximum(exact.sum(axis=1), 1)
-        labelled = np.array([np.sqrt(own), np.log(len(self) / np.maximum(labels, 1))]) * ~own_label @ labelled
-        weights = weights * (1 - 0.7 * in_labels) * (1 - in_labels * own_label) + 1e-6
+        # A term that mostly stands in leads, such as a speaker's name or a date, says where to look, not what for.
+        leads = labelled.sum(axis=1)
+        in_leads = leads / np.maximum(exact.sum(axis=1), 1)
+        labelled = np.array([np.sqrt(own), np.log(len(self) / np.maximum(leads, 1))]) * in_leads @ labelled
+        weights = weights * (1 - 0.7 * in_leads) + 1e-6
         weights /= weights.sum()
         directions = self._lexicon.vectors(terms) * np.float32(1 / 127)
         cosines, whole = (self.vectors @ directions.T.copy()).T.copy(), weights * np.sqrt(own)
@@ -174,19 +175,3 @@ class Index:
         np.maximum.at(found[2], cells, near)
         np.add.at(found[3], cells, near * near * np.sqrt(postings & MAX_COUNT, dtype=np.float32))
         return found.reshape(4, len(terms), len(self))
-
-    def sharing_rare_terms(self, texts: Sequence[int], others: Sequence[int]) -> NDArray[np.bool_]:
-        """For each of `texts`, which of `others` have a content word of it that few texts have."""
-        terms, owners = self._rare_terms([*texts, *others])
-        split = owners.searchsorted(len(texts))
-        rows, columns = (terms[:split, None] == terms[split:]).nonzero()
-        shared = np.zeros((len(texts), len(others)), bool)
-        shared[owners[rows], owners[split + columns] - len(texts)] = True
-        return shared
-
-    def _rare_terms(self, texts: Sequence[int]) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
-        """Those of `texts`, and the place in `texts` that each comes from."""
-        postings = [self.texts[text].postings for text in texts]
-        terms = np.frombuffer(b"".join(postings), np.uint32) >> TERM_SHIFT
-        rare = (self._frequency.take(terms) <= _RARE_TERM) & (self._lexicon.weights.take(terms) >= CONTENT_WEIGHT)
-        return terms[rare], (terms == NO_TERM).cumsum()[rare] - 1

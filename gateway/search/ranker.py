@@ -11,32 +11,28 @@ Scores = Floats
 
 # Fitted by bench/fit_weights.py on LoCoMo, LongMemEval and PrefEval.
 WEIGHTS = {
-    "bias": -4.51,
+    "bias": -4.3,
     "bm25": 0.06,
-    "dense_gap": 2.28,
-    "topical": 0.37,
-    "around": 1.62,
-    "around_gap": 3.52,
-    "section_gap": 2.54,
-    "label": 2.02,
-    "rare_label": 1.24,
-    "answers_match": 0.24,
-    "length": -0.89,
-    "long": -1.21,
-    "long_match": 0.2,
-    "person": 1.99,
-    "person_match": 0.37,
-    "novelty": 0.67,
-    "preference": 1.71,
-    "personal": 0.46,
-    "dated": 0.75,
-    "request": -0.28,
-    "question": -0.36,
+    "dense_gap": 2.14,
+    "topical": 0.44,
+    "around": 1.69,
+    "around_gap": 3.39,
+    "section_gap": 2.0,
+    "lead": 1.81,
+    "rare_lead": 0.5,
+    "answers_match": 0.21,
+    "length": -0.81,
+    "long": -1.34,
+    "long_match": 0.12,
+    "person": 1.51,
+    "person_match": 0.32,
+    "novelty": 0.8,
+    "question": -0.45,
 }
+
 # A text counts towards a term's frequency if it has a term this much nearer than `NEAR`.
 _COUNTED = 0.2
 LONG_MESSAGE = 120
-SHORT_STATEMENT = 60
 
 
 @dataclass(frozen=True)
@@ -48,9 +44,13 @@ class Relevance:
     coverage: Scores
     """The share of the question that it has words for."""
 
-    def joined(self, other: "Relevance") -> "Relevance":
-        pairs = (self.odds, other.odds), (self.match, other.match), (self.coverage, other.coverage)
-        return Relevance(*(np.maximum(*pair) for pair in pairs))
+    def joined(self, other: "Relevance", discount: float) -> "Relevance":
+        """To either of two queries. The other's odds count for `discount` less."""
+        return Relevance(
+            np.maximum(self.odds, other.odds - discount),
+            np.maximum(self.match, other.match),
+            np.maximum(self.coverage, other.coverage),
+        )
 
 
 def standardised(scores: Scores) -> Scores:
@@ -108,8 +108,8 @@ def signals(index: Index, found: Matches) -> dict[str, Floats]:
         "around": around,
         "around_gap": around - around.max(),
         "section_gap": section - section.max(),
-        "label": found.labelled[0] / max(found.labelled[0].max(), 1e-6),
-        "rare_label": found.labelled[1] / max(found.labelled[1].max(), 3),
+        "lead": found.labelled[0] / max(found.labelled[0].max(), 1e-6),
+        "rare_lead": found.labelled[1] / max(found.labelled[1].max(), 3),
         "answers_match": np.concatenate([np.zeros(1, np.float32), (good * asks)[:-1]]),
         "length": length,
         "long": np.maximum(length - np.float32(np.log(LONG_MESSAGE)), 0),
@@ -117,10 +117,6 @@ def signals(index: Index, found: Matches) -> dict[str, Floats]:
         "person": person,
         "person_match": person * good,
         "novelty": np.log1p(index.novelty),
-        "preference": user * cued(Cue.PREFERENCE | Cue.STANDING) * (1 - asks) * (sizes < SHORT_STATEMENT),
-        "personal": cued(Cue.PERSONAL),
-        "dated": cued(Cue.DATED),
-        "request": cued(Cue.REQUEST),
         "question": asks,
     }
 

@@ -9,7 +9,7 @@ from operator import eq
 
 from gateway.conversation import Conversation, MarkField, Plan
 from gateway.models.model import Bill, Model, PromptCache, Rate, Usage
-from gateway.state.plans import Balance, Precedent
+from gateway.state.plans import Balance, Previous
 
 # After this many misses in a row the cache is taken for absent, and tried again once in so many turns.
 _MISSES = 2
@@ -34,9 +34,9 @@ class Ledger:
 
     conversation: Conversation
     model: Model
-    precedent: Precedent | None = None
+    previous: Previous | None = None
     age: float = 0.0
-    """Seconds since the precedent."""
+    """Seconds since the previous request."""
     client_marks: bool = False
     """The client sets cache breakpoints itself."""
     service_tier: str = ""
@@ -45,18 +45,18 @@ class Ledger:
 
     @cached_property
     def balance(self) -> Balance:
-        return self.precedent.account.balance if self.precedent else Balance()
+        return self.previous.balance if self.previous else Balance()
 
     @cached_property
     def cold(self) -> str:
         """Why the provider will not have the previous request, if it will not."""
         if not self.model.cache:
             return "no prompt cache"
-        if not self.precedent:
+        if not self.previous:
             return "no earlier plan"
-        if not self.precedent.same_head:
+        if not self.previous.same_head:
             return "system prompt or tools changed"
-        if self.age > self._lifetime(self.model.cache) or self.precedent.account.time < self.model.loaded_at:
+        if self.age > self._lifetime(self.model.cache) or self.previous.time < self.model.loaded_at:
             return "cache expired"
         if self.balance.misses >= _MISSES and self.balance.misses % _RETRY_EVERY:
             return "cache keeps missing"
@@ -87,7 +87,7 @@ class Ledger:
     def _reusable(self, plan: Plan) -> tuple[int, int]:
         """The same, had no time passed."""
         cache = self.model.cache
-        before = self.precedent
+        before = self.previous
         if not (cache and before and before.same_head):
             return 0, 0
         messages, tokens = self._overlap(plan, before)
@@ -99,28 +99,23 @@ class Ledger:
 
     def _extends(self, shared_messages: int) -> bool:
         """Whether a plan that shares that many messages with the previous request shares them all."""
-        before = self.precedent
+        before = self.previous
         return bool(before and before.plan and shared_messages == len(before.plan.kept))
 
-    def _overlap(self, plan: Plan, before: Precedent) -> tuple[int, int]:
+    def _overlap(self, plan: Plan, before: Previous) -> tuple[int, int]:
         """How many of the plan's messages, and how many tokens, open the previous request too."""
         old = before.plan
         if not old:
             return self.conversation.head, self._head
-        stop = len(self.conversation)
-        if plan.excerpts != old.excerpts:
-            stop = min([stop, *(cut.index for cut in set(old.excerpts) ^ set(plan.excerpts))])
-        known = len(old.notes)
-        differing = plan.notes[known:] if plan.notes[:known] == old.notes else set(old.notes) ^ set(plan.notes)
-        stop = min([stop, *(note.host + note.after for note in differing)])
-        same = len(old.kept)
-        if plan.kept[:same] != old.kept:
-            same = [*map(eq, old.kept, plan.kept), False].index(False)
-        kept = plan.kept[: min(same, bisect_left(plan.kept, stop))]
-        last, sizes = kept[-1] if kept else -1, self.conversation.tokens
-        notes = sum(note.tokens for note in plan.notes if note.host <= last and note.host + note.after < stop)
-        cuts = sum(sizes[cut.index] - cut.tokens for cut in plan.excerpts if cut.index <= last)
-        return len(kept), self.conversation.overhead + self.conversation.size(kept) + notes - cuts
+        stop = _first_change(old, plan, len(self.conversation))
+        kept = plan.kept[: bisect_left(plan.kept, stop)]
+        last = kept[-1] if kept else -1
+        sizes = self.conversation.tokens
+        tokens = self.conversation.overhead + self.conversation.size(kept)
+        tokens += sum(note.tokens for note in plan.notes[: len(old.notes)] if note.host <= last)
+        tokens -= sum(sizes[cut.index] - cut.tokens for cut in plan.excerpts if cut.index <= last)
+        tokens -= sum(sizes[index] - stub for index, stub in plan.stubs.items() if index <= last)
+        return len(kept), tokens
 
     def rate(self, tokens: float) -> float:
         """The multiple of the base input price at which a prompt of that many tokens is billed."""
@@ -158,12 +153,10 @@ class Ledger:
     def _direct_cached(self, warm: bool) -> int:
         """The tokens of the client's own request that the cache would hold."""
         conversation = self.conversation
-        before = self.precedent
+        before = self.previous
         if not warm or self._client_defeats_cache:
             return 0
-        if before and before.trimmed:
-            return self._head
-        # With no precedent, the previous request is taken to have ended before the newest reply.
+        # With no record of it, the previous request is taken to have ended before the newest reply.
         newest_reply = max(conversation.shape.rfind("a"), conversation.shape.rfind("c"), conversation.head)
         return conversation.total - sum(conversation.tokens[before.length if before else newest_reply :])
 
@@ -171,7 +164,7 @@ class Ledger:
     def _client_defeats_cache(self) -> bool:
         """It has rewritten the message on which its previous request's only breakpoint stood."""
         cache = self.model.cache
-        before = self.precedent
+        before = self.previous
         return bool(cache and cache.at_breakpoints and before and before.rewritten and not self.client_marks)
 
     def breakpoints(self, plan: Plan, steady: bool) -> list[int]:
@@ -185,7 +178,7 @@ class Ledger:
             ends.append(self.conversation.head)
         if tokens >= cache.minimum:
             ends.append(messages)
-        before = self.precedent
+        before = self.previous
         if before and before.plan and (steady or self._extends(messages)):
             if before.rewritten:
                 ends.append(len(plan.kept) - 1)
@@ -307,3 +300,20 @@ class Ledger:
         cache = self.model.cache
         unexpected = hit is False and cache is not None and self.age <= cache.ttl
         return misses + 1 if unexpected else misses
+
+
+def _first_change(old: Plan, new: Plan, end: int) -> int:
+    """The first message that `new` forwards differently from `old`, or forwards though `old` did not."""
+    changes = [end]
+    same = len(old.kept)
+    if new.kept[:same] != old.kept:
+        same = [*map(eq, old.kept, new.kept), False].index(False)
+    changes += new.kept[same : same + 1]
+    changes += [cut.index for cut in set(old.excerpts) ^ set(new.excerpts)]
+    changes += old.stubs.keys() ^ new.stubs.keys()
+    known = len(old.notes)
+    differing = new.notes[known:] if new.notes[:known] == old.notes else set(old.notes) ^ set(new.notes)
+    if old.tag != new.tag:
+        differing = new.notes
+    changes += [note.host + 1 if note.after else note.host for note in differing]
+    return min(changes)

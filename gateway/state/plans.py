@@ -1,19 +1,23 @@
-"""What is remembered of a request, and how the next request of its conversation finds it. Clients send no id."""
+"""What is remembered of a request, and how the next request of its conversation finds it. Clients send no id.
+
+A record holds positions and hashes, never text. It is filed under all of its request's messages but the last, which
+the client may yet rewrite. So a history that was trimmed or edited further back finds nothing, and is planned anew.
+"""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-import numpy as np
+from gateway.conversation import Conversation, Plan, digest
+from gateway.state.memory import RecordStore
+from gateway.state.store import Store
 
-from gateway.conversation import Conversation, Note, Plan, digest
-
-# An account is filed under this many messages before its request's last one, which the client may yet rewrite.
-_ANCHOR = 8
+_TTL = 86_400
 # How many replies back the previous request is looked for: some turns may have gone to another model.
 _LOOK_BACK = 3
-_MARK = 8
+# So many earlier requests keep their records, for a retry or an edit. Keeping all would take the square of the space.
+_ANCESTORS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,107 +37,157 @@ class Balance:
 class PolicyState:
     """What a policy carries from one request of a conversation to the next."""
 
-    rent: float = 0.0
-    """Paid since the last cut for reading tokens that a cut would drop."""
+    wanted: tuple[int, ...] = ()
+    """The messages that the model has asked for or read again, oldest request first."""
+    asks: int = 0
+    requests: int = 0
+    """How many have been abridged."""
+    fetched: int = 0
+    """Tokens that those have recalled, asked for or read again."""
+    reviewed: int = 0
+    """The conversation's size when a cut was last weighed."""
 
 
 @dataclass(frozen=True, slots=True)
-class Account:
-    seen: bytes
-    """A mark for each message of the request, system messages aside."""
-    system: list[int]
-    """Where those were."""
+class Previous:
+    """The request that the present one continues."""
+
+    time: float
+    balance: Balance
+    state: PolicyState
+    plan: Plan | None
+    """For the messages before `length`. None if what remains of it is no plan."""
+    length: int
+    """The present request's messages before this index are as they were."""
+    same_head: bool = True
+    """The tools and the leading system messages are as they were."""
+    rewritten: bool = False
+    """Its last message has since been changed, as clients do that add passages to the newest question."""
+    ancestors: tuple[bytes, ...] = ()
+    """The keys of its record and of those before it, newest first."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Record:
     head: bytes
-    """A digest of the tools and the leading system messages."""
+    head_length: int
+    later_system: list[tuple[int, bytes]]
+    last: bytes
     time: float
     plan: Plan
     balance: Balance
     state: PolicyState
+    ancestors: tuple[bytes, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Precedent:
-    """An account as it bears on the present request."""
-
-    account: Account
-    length: int
-    """The present request's messages before this index are as they were."""
-    plan: Plan | None
-    """For those messages, without a token count. None if the client has since trimmed its history."""
-    same_head: bool
-    trimmed: bool
-    rewritten: bool
-
-
+@dataclass(frozen=True)
 class Lineage:
     """Where one request stands among those of its client, route and policy, which `scope` stands for."""
 
-    def __init__(self, conversation: Conversation, scope: bytes, schemas: Sequence[bytes]) -> None:
-        self._conversation, self._scope, self._schemas = conversation, scope, schemas
-        self._system, keys = conversation.indexes("s"), conversation.keys[conversation.head :]
-        if len(self._system) > conversation.head:
-            keys = [conversation.keys[index] for index in conversation.indexes("uact")]
-        self._seen = np.frombuffer(b"".join(keys), np.uint64)[::2].tobytes()
+    conversation: Conversation
+    scope: bytes = field(repr=False)
+    schemas: Sequence[bytes]
 
     @cached_property
-    def _head(self) -> bytes:
-        return digest(*self._schemas, *self._conversation.keys[: self._conversation.head])
+    def head(self) -> bytes:
+        return digest(*self.schemas, *self.conversation.keys[: self.conversation.head])
 
-    @property
-    def anchor(self) -> bytes:
-        return self._anchor(len(self._seen) // _MARK)
+    @cached_property
+    def later_system(self) -> list[tuple[int, bytes]]:
+        conversation = self.conversation
+        return [(index, conversation.keys[index]) for index in conversation.indexes("s")[conversation.head :]]
 
-    def _anchor(self, length: int) -> bytes:
-        return digest(self._scope, self._seen[max(0, length - 1 - _ANCHOR) * _MARK : (length - 1) * _MARK])
+    @cached_property
+    def spoken(self) -> Sequence[int]:
+        """The messages that identify a conversation: all but the system messages, which some clients keep changing."""
+        conversation = self.conversation
+        return conversation.indexes("uact") if self.later_system else range(conversation.head, len(conversation))
 
-    def find(self, fetch: Callable[[bytes], Account | None]) -> Precedent | None:
+    @cached_property
+    def _spoken_keys(self) -> list[bytes]:
+        keys = self.conversation.keys
+        return [keys[index] for index in self.spoken] if self.later_system else keys[self.conversation.head :]
+
+    def key(self, length: int) -> bytes:
+        """For the request that had the first `length` of those. A lone message has only itself to go by."""
+        return digest(self.scope, b"%d" % length, b"".join(self._spoken_keys[: max(length - 1, 1)]))
+
+
+class PlanStore:
+    def __init__(self, store: Store, capacity: int) -> None:
+        """`capacity` is the bytes of records that are also held in memory."""
+        self._records = RecordStore(store, "plan3", _Record, _TTL, capacity)
+
+    def find(self, lineage: Lineage) -> Previous | None:
         """The newest request that this one continues. An edit or a retry continues the one before it."""
-        shape, reply = self._conversation.shape.replace("c", "a").replace("s", ""), None
+        shape = lineage.conversation.shape.replace("c", "a").replace("s", "")
+        reply = len(shape)
         for _ in range(_LOOK_BACK):
-            if (reply := shape.rfind("a", 0, reply)) <= 0:
+            reply = shape.rfind("a", 0, reply)
+            if reply <= 0:
                 break
-            account = fetch(self._anchor(reply))
-            if account and account.seen.endswith(self._seen[: (reply - 1) * _MARK], 0, -_MARK):
-                return self._continuing(account, reply)
+            key = lineage.key(reply)
+            if record := self._records.get(key):
+                return _previous(lineage, record, lineage.spoken[reply - 1], key)
         return None
 
-    def account(self, plan: Plan, time: float, balance: Balance, state: PolicyState) -> Account:
-        bare = Plan(plan.kept, plan.tokens, "", plan.notes, plan.excerpts)
-        return Account(self._seen, self._system, self._head, time, bare, balance, state)
-
-    def _continuing(self, account: Account, length: int) -> Precedent:
-        """`length` of this request's messages, system messages aside, were in the earlier one."""
-        had = len(account.seen) // _MARK
-        trimmed, rewritten = had - length, not self._seen.endswith(account.seen[-_MARK:], 0, length * _MARK)
-        then, now = _body(account.system, had), _body(self._system, len(self._seen) // _MARK)
-        end, stop, old = then[had - 1] + (not rewritten), now[length - 1] + (not rewritten), account.plan
-        notes, excerpts = [n for n in old.notes if n.host < end], [cut for cut in old.excerpts if cut.index < end]
-        plan: Plan | None = Plan(old.kept[: bisect_left(old.kept, end)], 0, "", tuple(notes), tuple(excerpts))
-        system = [index for index in self._system if index < stop]
-        if trimmed:
-            # Its summary may hold text that the client has since deleted.
-            plan = None
-        elif plan and system != [index for index in account.system if index < end]:
-            kept = sorted(set(plan.kept).difference(account.system))
-            plan = _moved(replace(plan, kept=tuple(kept)), lambda index: now[bisect_left(then, index)])
-            plan = replace(plan, kept=tuple(sorted([*system, *plan.kept])))
-        return Precedent(account, stop, plan, account.head == self._head, trimmed > 0, rewritten)
+    def save(self, lineage: Lineage, request: Previous) -> None:
+        """`request` describes the request of `lineage` as the next one will see it."""
+        assert request.plan
+        conversation = lineage.conversation
+        record = _Record(
+            lineage.head,
+            conversation.head,
+            lineage.later_system,
+            conversation.keys[lineage.spoken[-1]],
+            request.time,
+            _without_text(request.plan),
+            request.balance,
+            request.state,
+            request.ancestors[:_ANCESTORS],
+        )
+        self._records.put(lineage.key(len(lineage.spoken)), record)
+        if stale := request.ancestors[_ANCESTORS:]:
+            self._records.delete(stale)
 
 
-def _body(system: Sequence[int], length: int) -> Sequence[int]:
-    """The indexes of the `length` messages that are not among `system`."""
-    indexes = range(len(system) + length)
-    return indexes[len(system) :] if not system or system[-1] < len(system) else sorted(set(indexes).difference(system))
+def _without_text(plan: Plan) -> Plan:
+    notes = [
+        replace(note, summary=replace(note.summary, entities="", text="")) if note.summary else note
+        for note in plan.notes
+    ]
+    return Plan(plan.kept, plan.tokens, "", tuple(notes), plan.excerpts, stubs=plan.stubs, tag=plan.tag)
 
 
-def _moved(plan: Plan, to: Callable[[int], int]) -> Plan:
-    def note(old: Note) -> Note:
-        tiers = old.digest
-        if tiers:
-            listed, summarised = (to(tiers.listed[0]), to(tiers.listed[1])), tiers.summarised
-            tiers = replace(tiers, listed=listed, summarised=(to(summarised[0]), to(summarised[1])))
-        excerpts = tuple(replace(cut, index=to(cut.index)) for cut in old.excerpts)
-        return Note(to(old.host), old.tokens, tiers, tuple(map(to, old.quoted)), excerpts, old.after)
+def _previous(lineage: Lineage, record: _Record, last: int, key: bytes) -> Previous:
+    """`last` is where the record's last message stands in the present request."""
+    conversation = lineage.conversation
+    rewritten = conversation.keys[last] != record.last
+    length = last if rewritten else last + 1
+    shift = conversation.head - record.head_length
+    later_system = {(index + shift, text) for index, text in record.later_system}
+    length = min([length, *(index for index, _ in later_system.symmetric_difference(lineage.later_system))])
+    state = record.state
+    if state.wanted:
+        state = replace(state, wanted=tuple(index + shift for index in state.wanted if index + shift < length))
+    plan = None if shift else _first_part(record.plan, length)
+    same_head = record.head == lineage.head
+    return Previous(record.time, record.balance, state, plan, length, same_head, rewritten, (key, *record.ancestors))
 
-    excerpts = tuple(replace(cut, index=to(cut.index)) for cut in plan.excerpts)
-    return Plan(tuple(map(to, plan.kept)), plan.tokens, plan.reason, tuple(map(note, plan.notes)), excerpts)
+
+def _first_part(plan: Plan, length: int) -> Plan | None:
+    """What it forwarded before the message `length`. None if a note that stands for some of that is lost."""
+    if plan.kept[-1] < length:
+        return plan
+    lost = [note for note in plan.notes if note.host >= length]
+    notes = tuple(note for note in plan.notes if note.host < length)
+    ends = [stop for note in notes for _, stop in note.covers] + [note.quoted[-1] + 1 for note in notes if note.quoted]
+    if any(note.kind in ("outline", "summary") for note in lost) or max(ends, default=0) > length:
+        return None
+    return replace(
+        plan,
+        kept=plan.kept[: bisect_left(plan.kept, length)],
+        notes=notes,
+        excerpts=tuple(cut for cut in plan.excerpts if cut.index < length),
+        stubs={index: tokens for index, tokens in plan.stubs.items() if index < length},
+    )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gateway.audit import record
-from gateway.conversation import Conversation, Digest, Excerpt, Message, Note, Plan
+from gateway.conversation import Conversation, Excerpt, Message, Note, Plan, Summary
 from gateway.models.model import Usage
 from tests.audit.parts import facts, lines_of, run, run_json, saved, write_log
 
@@ -25,8 +25,11 @@ FATES = ["kept", "dropped", "summarised", "recalled", "summarised", "summarised"
 
 def planned(notes=None, **fields):
     conversation = Conversation([Message.of(role, f"secret {n}") for n, role in enumerate(ROLES)], [90] * 10)
-    digest = Digest("secret entities", "secret summary", (2, 6), (4, 6), 20)
-    notes = notes or (Note(7, 20, digest), Note(9, 30, quoted=(3,), excerpts=(Excerpt(3, ((0, 4),), 5),)))
+    digest = Summary((2, 6), (4, 6), 10, 10, "secret entities", "secret summary")
+    notes = notes or (
+        Note("summary", 7, 20, summary=digest),
+        Note("recall", 9, 30, quoted=(3,), excerpts=(Excerpt(3, ((0, 4),), 5),)),
+    )
     why = {"system": [0], "structure": [7], "newest": [9, 8]}
     scores = [0, -1, -0.8, 4.1, -0.6, -0.4, -0.2, 0, 0.2, 0.4]
     plan = Plan((0, 7, 8, 9), 300, "cut: cache expired", notes, (), why, scores)
@@ -63,7 +66,7 @@ def test_a_plan_is_still_written_as_format_1_has_it(tmp_path):
 
 
 def test_a_quotation_that_is_only_held_is_told_from_one_for_this_question(tmp_path):
-    request = planned(notes=(Note(7, 30, quoted=(1,)), Note(9, 30, quoted=(3,))))
+    request = planned(notes=(Note("recall", 7, 30, quoted=(1,)), Note("recall", 9, 30, quoted=(3,))))
     messages = run_json("explain", request.request_id, write_log(tmp_path, request))["messages"]
     reasons = [message["reason"] for message in messages if message["fate"] == "recalled"]
     assert reasons == ["a standing note, or recalled earlier", "relevant to the question"]

@@ -196,7 +196,7 @@ def test_as_a_conversation_grows_past_the_limit_no_request_waits_for_a_summary(m
     choice = SummariserChoice(kind="remote", model="chat")
     for end in range(2, len(messages), 2):
         plan = pruner.plan(*order(messages[:end], "acm", budget=5000, summariser=choice, summary_tokens=120)).plan
-        summaries.update(note.digest.summary for note in plan.notes)
+        summaries.update(note.summary.text for note in plan.notes)
         eventually(nothing_is_being_prepared)
     assert len(summaries) > 5
     assert threading.current_thread() not in model.threads

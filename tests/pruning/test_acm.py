@@ -11,7 +11,7 @@ from gateway.config.files import SHIPPED
 from gateway.config.policy import load_policy
 from gateway.models.model import Model
 from gateway.policies.acm import Window
-from gateway.policies.notes import DIGEST_FRAME
+from gateway.policies.notes import SUMMARY_FRAME
 from gateway.pruner import Options
 from gateway.search.tokens import count
 from tests.conversations import SYSTEM, agent_run, assistant, history, user
@@ -26,7 +26,7 @@ def algorithm_1(base, turns, window):
     def unc_tokens():
         return base + sum(turns[turn] for turn in unc)
 
-    while unc and unc_tokens() + window.sm_limit + DIGEST_FRAME > window.ms_max:
+    while unc and unc_tokens() + window.sm_limit + SUMMARY_FRAME > window.ms_max:
         smc.append(unc.pop(0))
     if len(smc) > window.sm_turns:
         while unc and unc_tokens() > window.threshold * window.ms_max:
@@ -60,7 +60,7 @@ def sized(text, tokens):
 
 # The worked example. MS_max is 2,000, so the threshold is 1,500. Context_B and the question take 400, a turn takes 100,
 # and the summary with its framing takes 200 and covers four turns.
-EXAMPLE = {"budget": 2000, "summary_tokens": 200 - DIGEST_FRAME, "summary_tokens_per_turn": (200 - DIGEST_FRAME) // 4}
+EXAMPLE = {"budget": 2000, "summary_tokens": 200 - SUMMARY_FRAME, "summary_tokens_per_turn": (200 - SUMMARY_FRAME) // 4}
 
 
 def example(turns):
@@ -88,17 +88,17 @@ def test_until_the_context_exceeds_the_limit_it_goes_as_it_came(pruner, turns):
 def test_the_worked_example_has_the_papers_three_tiers(pruner, turns, listed, summarised, unmodified):
     messages = example(turns)
     pruned = planned(pruner, messages, **EXAMPLE)
-    digest, m, p = pruned.plan.notes[0].digest, 1 + 2 * listed, 1 + 2 * (listed + summarised)
+    digest, m, p = pruned.plan.notes[0].summary, 1 + 2 * listed, 1 + 2 * (listed + summarised)
     assert (digest.listed, digest.summarised) == ((1, m), (m, p))
     assert len(pruned.plan.kept) == 2 + 2 * unmodified
     assert pruned.plan.tokens <= 2000
     assert set(digest.entities.split()) == {f"crate_{turn:02}" for turn in range(listed)}
-    assert 0 < count(digest.summary) <= EXAMPLE["summary_tokens"]
+    assert 0 < count(digest.text) <= EXAMPLE["summary_tokens"]
 
     system, host, *rest = forwarded(pruned)
     assert [system, *rest] == [messages[0], *messages[p + 1 :]]
     assert host["content"].endswith(messages[p]["content"])
-    assert host["content"].index(digest.entities) < host["content"].index(digest.summary)
+    assert host["content"].index(digest.entities) < host["content"].index(digest.text)
 
 
 def test_the_window_adjustment_agrees_with_the_listing_on_random_conversations():
@@ -131,7 +131,7 @@ def test_the_newest_turn_is_not_summarised_when_the_system_prompt_alone_passes_t
     messages = [{"role": "system", "content": sized("Rules", 1600)}, *history(20), user("And now?")]
     plan = planned(pruner, messages, budget=2000).plan
     assert plan.kept == (0, 39, 40, 41)
-    assert plan.notes[0].digest.summarised[1] == 39
+    assert plan.notes[0].summary.summarised[1] == 39
 
 
 def test_an_agents_old_rounds_become_an_entity_list_after_its_task(pruner):

@@ -1,5 +1,6 @@
 """Why a provider, or the client, would object to a forwarded request. It knows nothing of how that was made."""
 
+import re
 from functools import lru_cache
 from itertools import pairwise
 
@@ -10,6 +11,7 @@ from tests.wire.formats import read_back
 from tests.wire.generated import INJECTION
 
 _NATIVE = {"messages": anthropic.check, "responses": responses.check}
+_STUB = re.compile(r"\[#\d+ left out: [\d,]+ tokens")
 _HISTORY = {"messages", "input", "system", "thinking"}
 
 
@@ -108,8 +110,16 @@ def _cut(old, new):
     return old.role != "system" and NOTICE in new.text and (old.role == "user" or all(p in source for p in passages))
 
 
+def _stub(old, new):
+    """A tool's result, marked, with only lines that it had."""
+    heading, *lines = new.text.replace("\ufffd", "?").split("\n")
+    source = old.text.encode(errors="replace").decode()
+    marks = (GAP, "[image]", "[audio]", "[file]")
+    return old.role == "tool" and _STUB.match(heading) and all(line in marks or line in source for line in lines)
+
+
 def _stands_for(old, new):
-    return _fixed(old) == _fixed(new) and (_whole(old, new) or _cut(old, new))
+    return _fixed(old) == _fixed(new) and (_whole(old, new) or _cut(old, new) or _stub(old, new))
 
 
 def _spoken(said):

@@ -1,85 +1,225 @@
-"""`auto`: hold the forwarded prefix steady, add what the question needs, and cut only when a cut pays."""
+"""`auto`: abridge what is bulky and old, mark it, and hold the forwarded prefix steady until a cut pays.
+
+1. Every message arrives whole, or abridged under its number, or inside a marked range of numbers.
+2. All forwarded text comes from this request. What is stored is positions and hashes.
+3. A message's kind is told by its form, and a wrong guess costs savings, never content.
+4. A tool's text never gains a user's authority, and an assistant's message is never altered in its place.
+5. Between cuts, each request extends the one before byte for byte.
+
+`classify` says what each message is. `outline` and `working_set` say what may be abridged, and `recall` what is wanted
+back. `cut` makes a plan of those in a `draft`, and `economics` says when. `tuning` holds every threshold.
+"""
 
 from dataclasses import replace
+from itertools import chain, count
 
-from gateway.conversation import Plan
-from gateway.models.model import PromptCache
+from gateway.conversation import Note, Plan, Summary
+from gateway.policies import notes
+from gateway.policies.auto import tuning
+from gateway.policies.auto.classify import Mask, listed, traits_of
 from gateway.policies.auto.cut import Cut
 from gateway.policies.auto.draft import Draft
-from gateway.policies.auto.recall import Needs
+from gateway.policies.auto.economics import best_start, is_covered, saves_enough
+from gateway.policies.auto.outline import allowance
+from gateway.policies.auto.recall import asked_for, ranked, recall_allowance
+from gateway.policies.auto.working_set import read_again
 from gateway.policies.base import Context, Decision
 from gateway.policies.selection import Selection
-from gateway.state.plans import PolicyState, Precedent
+from gateway.search.question import asks_for_everything
+from gateway.state.plans import PolicyState
 
-# A cut that leaves more than this share of a request saves too little to risk the answer for.
-WORTHWHILE = 0.75
-# A cut is paid for from savings already made, plus this share of what the conversation would have cost: just under 5%.
-ADVANCE = 0.048
+TAG = "recall"
+MOST_ASKS = 2
+# For a range, where the policy names a model to write them.
+_ENTITY_TOKENS = 100
+_SUMMARY_TOKENS = 200
 
 
 def auto(context: Context) -> Decision:
-    conversation, ledger = context.conversation, context.ledger
+    conversation = context.conversation
+    policy = context.policy
     fits = conversation.total <= context.limit
-    if fits and conversation.total < context.policy.min_history:
-        return Decision(Plan.whole(conversation, "short"))
-    base = Selection(context)
-    if fits and conversation.total - base.tokens < context.policy.min_history:
-        return Decision(Plan.whole(conversation, "short"))
-    needs = Needs(context, base.room)
-    if fits and needs.everything:
-        return Decision(Plan.whole(conversation, "the question is about the whole conversation"))
+    if fits and conversation.total < policy.min_history:
+        return Decision(Plan.whole(conversation, "short"), context.state)
+    required = Selection(context)
+    earlier = context.previous.plan if context.previous else None
+    if fits and conversation.total - required.tokens < policy.min_history and not (earlier and earlier.notes):
+        return Decision(Plan.whole(conversation, "short"), context.state)
 
-    rent = 0.0
-    cache, before = ledger.model.cache, ledger.precedent
-    if ledger.cold or not (cache and before and before.plan):
-        plan, reason = _cut_at_once(context, base, needs, ledger.cold or "the client trimmed its history")
-    elif held := _hold(context, base, needs, before, before.plan):
-        plan, reason, rent = _weigh(context, cache, held, Cut(context, base, needs), needs, before)
-    else:
-        plan, reason = _cut_at_once(context, base, needs, "the earlier plan no longer serves")
-    return Decision(replace(plan, reason=reason, scores=needs.scores), PolicyState(rent))
-
-
-def _cut_at_once(context: Context, base: Selection, needs: Needs, why: str) -> tuple[Plan, str]:
-    plan, total = Cut(context, base, needs).plan(), context.conversation.total
-    if total <= context.limit and plan.tokens > WORTHWHILE * total:
-        return Plan.whole(context.conversation, ""), "a cut would save little"
-    return plan, f"cut: {why}"
+    rereads, asked = _newly_wanted(context)
+    state = _wanting(context, rereads, asked)
+    if fits and len(context.asks) >= MOST_ASKS:
+        return Decision(Plan.whole(conversation, "whole: the model asked twice"), state)
+    everything = context.compacts or _is_about_everything(context)
+    may_ask = context.can_ask and not everything and len(context.asks) < MOST_ASKS
+    context = replace(context, state=state, can_ask=may_ask)
+    plan, state = _hold_or_cut(context, required, [*rereads, *asked], everything)
+    if plan.tag and not may_ask:
+        plan = _withdrawn(context, plan)
+    return Decision(replace(plan, rereads=len(rereads), scores=context.features.scores), _tallied(context, state, plan))
 
 
-def _hold(context: Context, base: Selection, needs: Needs, before: Precedent, plan: Plan) -> Plan | None:
-    """The previous plan, all that is new, and what the question needs besides. None if that does not fit."""
-    # The digest and the standing instructions are lost with their host, when the client has rewritten that.
-    if len(plan.kept) < before.length and not any(note.digest for note in plan.notes):
+def _newly_wanted(context: Context) -> tuple[list[int], list[int]]:
+    """The results that this request reads again, and the messages that the model has just asked for."""
+    previous = context.previous
+    if not (previous and previous.plan):
+        return [], []
+    rereads = read_again(context.conversation, previous.plan, previous.length)
+    asked = asked_for(context, context.asks[-1], previous.plan.whole_messages()) if context.asks else []
+    return rereads, asked
+
+
+def _wanting(context: Context, rereads: list[int], asked: list[int]) -> PolicyState:
+    """Those are wanted from now on."""
+    state = context.state
+    if not (rereads or context.asks):
+        return state
+    return replace(
+        state,
+        wanted=tuple(dict.fromkeys([*state.wanted, *rereads, *reversed(asked)])),
+        asks=state.asks + 1 if context.asks else state.asks,
+        fetched=state.fetched + context.conversation.size(rereads),
+    )
+
+
+def _is_about_everything(context: Context) -> bool:
+    conversation = context.conversation
+    is_newest = conversation.shape.rstrip("s").endswith("u")
+    return is_newest and asks_for_everything(conversation.messages[conversation.question].content)
+
+
+def _care(context: Context) -> float:
+    steps = context.state.asks if context.can_ask else context.state.asks + 1
+    return min(1 + tuning.CARE_STEP * steps, tuning.MOST_CARE)
+
+
+def _hold_or_cut(
+    context: Context, required: Selection, urgent: list[int], everything: bool
+) -> tuple[Plan, PolicyState]:
+    conversation = context.conversation
+    ledger = context.ledger
+    state = context.state
+    previous = context.previous
+    reviewed = replace(state, reviewed=conversation.total)
+
+    def cut() -> Cut:
+        return Cut(_leaving_room(context), required, state.wanted, _care(context), _free_tag(context), everything)
+
+    # Within one request the plan is held even without a cache, so that the model keeps what it had.
+    cold = "" if context.asks else ledger.cold
+    held = None
+    if previous and previous.plan and not cold:
+        held = _held(context, previous.plan, previous.length, urgent, everything)
+    if not (held and previous):
+        was_cached = previous.plan if previous and not ledger.cold else None
+        plan = cut().plan(f"cut: {cold or 'the earlier plan no longer serves'}", was_cached)
+        if conversation.total <= context.limit and not saves_enough(conversation.total, plan.tokens):
+            return Plan.whole(conversation, "a cut would save little"), reviewed
+        return _described(context, plan), reviewed
+
+    cache = ledger.model.cache
+    is_due = abs(conversation.total - state.reviewed) >= tuning.REVIEW_EVERY
+    if not (cache and is_due) or everything or context.asks:
+        return held, state
+    candidate = cut()
+    start = best_start(context, cache, held, candidate, previous.length)
+    if start is None:
+        return held, reviewed
+    plan = candidate.plan("cut: it pays", held, start)
+    if plan.tokens < held.tokens and is_covered(context, cache, held, plan, candidate):
+        return _described(context, plan), reviewed
+    return replace(held, reason="held: savings would not cover a cut"), reviewed
+
+
+def _held(context: Context, plan: Plan, new: int, urgent: list[int], everything: bool) -> Plan | None:
+    """The earlier plan, the messages from `new` on, and whatever else is wanted. None if only a cut can give that."""
+    conversation = context.conversation
+    reason = "held: a cut would not pay yet"
+    if len(plan.kept) == new and not (plan.notes or plan.excerpts or plan.stubs):
+        return Plan.whole(conversation, reason) if conversation.total <= context.limit else None
+    if plan.tag and any(plan.tag in traits.tags for traits in traits_of(conversation, new)):
         return None
-    selection = base.copy()
-    if not selection.add([*plan.kept, *range(before.length, len(context.conversation))], "held", cuts=plan.excerpts):
+    limit = context.limit - (notes.WITHDRAWAL_TOKENS if plan.tag and not context.can_ask else 0)
+    draft = Draft(context, plan.stubs, limit)
+    if not (draft.hold(plan, new) and draft.place(range(new, len(conversation)), "held")):
         return None
-    draft = Draft(context, selection, needs.outline.observations, plan.notes)
-    draft.recall(needs.wants if needs.outline.task >= before.length else needs.repeated, needs.outline.task)
-    return draft.plan() if draft.complete and draft.room >= 0 else None
+    hidden = draft.hidden()
+    for index in reversed(context.state.wanted):
+        if hidden[index] and not draft.bring_back(index) and index in urgent:
+            return None
+        hidden[index] = False
+    if everything:
+        for index in listed(hidden):
+            if conversation.shape[index] != "t":
+                draft.recall_words(index)
+    elif conversation.question >= new:
+        hidden[list(plan.stubs)] = False
+        if hidden.any() and not _recall(context, draft, plan, hidden):
+            return None
+    return draft.plan(reason, plan.tag, explains=False)
 
 
-def _weigh(
-    context: Context, cache: PromptCache, held: Plan, cut: Cut, needs: Needs, before: Precedent
-) -> tuple[Plan, str, float]:
-    """The cost rule: cut once the tokens that a cut would drop have cost as much to read as the cut would to write."""
-    ledger, estimate = context.ledger, cut.estimate()
-    balance, holding, cutting = ledger.balance, ledger.cost(held), ledger.cost(estimate)
-    # Had the cut been made earlier, this turn would have read less, but written again what the question needs.
-    again = cut.recalled - sum(note.tokens for note in held.notes if note.host >= before.length)
-    rent = cache.read * (held.tokens - estimate.tokens) - (cache.write - cache.read) * max(again, 0)
-    rent = max(0, before.account.state.rent + rent)
-    # Once a chat no longer goes whole, its next question may need a large recall before anything has been saved.
-    changed = held.changes(context.conversation)
-    reserve = 0 if changed or needs.outline.is_agent else cache.write * context.policy.recall_tokens
-    # An agent recalls next to nothing, and has been paying to read its history since long before it could be cut.
-    overdue = needs.outline.is_agent and not balance.cut
-    if cutting - holding > rent and not overdue:
-        return held, "held: a cut would not pay yet", rent
-    if estimate.tokens > WORTHWHILE * held.tokens and (cutting >= holding or not changed):
-        return held, "held: a cut would save little", rent
-    risked = cutting + reserve
-    if risked > holding and balance.spent + risked > (1 + ADVANCE) * (balance.direct + ledger.direct):
-        return held, "held: savings would not cover a cut", rent
-    return cut.plan(), "cut: it pays", 0
+def _recall(context: Context, draft: Draft, held: Plan, hidden: Mask) -> bool:
+    """For a new question. False if the limit leaves no room for what it needs."""
+    care = _care(context)
+    outlined = sum(note.tokens for note in held.notes if note.kind == "outline")
+    within = recall_allowance(context, allowance(context) - outlined, care)
+    groups = list(ranked(context, hidden, within, care, held=True))
+    if within > draft.room and context.conversation.size(chain.from_iterable(groups)) > draft.room:
+        return False
+    draft.recall(groups, within, in_place=False)
+    return True
+
+
+def _free_tag(context: Context) -> str:
+    """The tag for an invitation: one that the conversation does not use itself."""
+    if not context.can_ask:
+        return ""
+    used = frozenset[str]().union(*[traits.tags for traits in traits_of(context.conversation)])
+    names = (TAG if number == 1 else f"{TAG}_{number}" for number in count(1))
+    return next(name for name in names if name not in used)
+
+
+def _wants_summary(context: Context) -> bool:
+    return not (context.policy.summariser.light and context.policy.entities.light)
+
+
+def _leaving_room(context: Context) -> Context:
+    if not _wants_summary(context):
+        return context
+    budget = max(1, context.limit - notes.SUMMARY_FRAME - _ENTITY_TOKENS - _SUMMARY_TOKENS)
+    return replace(context, policy=context.policy.model_copy(update={"budget": budget}))
+
+
+def _described(context: Context, plan: Plan) -> Plan:
+    """With ACM's entities and summary for the longest range that is left out, if the policy has a model for those."""
+    if not _wants_summary(context) or any(note.summary for note in plan.notes):
+        return plan
+    ranges = [run for note in plan.notes for run in notes.left_out(note.covers, (*note.quoted, *note.labelled))]
+    if not ranges:
+        return plan
+    first, last = max(ranges, key=lambda run: run[1] - run[0])
+    summary = Summary((first, last + 1), (first, last + 1), _ENTITY_TOKENS, _SUMMARY_TOKENS)
+    added = notes.summary_note(context.conversation, plan.kept, summary)
+    tokens = plan.tokens + sum(note.tokens for note in added)
+    return replace(plan, notes=(*added, *plan.notes), tokens=tokens) if tokens <= context.limit else plan
+
+
+def _withdrawn(context: Context, plan: Plan) -> Plan:
+    """With a line at the end that takes the invitation back, so that the cache still holds."""
+    conversation = context.conversation
+    hosts = (i for i in reversed(plan.kept) if conversation.shape[i] in "ut" and conversation.messages[i].editable)
+    line = Note("withdrawal", next(hosts), notes.WITHDRAWAL_TOKENS, after=True)
+    if line in plan.notes:
+        return replace(plan, withdrawn=True)
+    return replace(plan, notes=(*plan.notes, line), tokens=plan.tokens + line.tokens, withdrawn=True)
+
+
+def _tallied(context: Context, state: PolicyState, plan: Plan) -> PolicyState:
+    """Counts what being cut has cost this request."""
+    if not plan.notes:
+        return state
+    previous = context.previous
+    held = previous.plan.notes if previous and previous.plan else ()
+    recalled = sum(note.tokens for note in plan.notes[-2:] if note.kind == "recall" and note not in held[-2:])
+    return replace(state, requests=state.requests + 1, fetched=state.fetched + recalled)

@@ -1,133 +1,224 @@
-"""A fresh plan of `auto`: ACM's tiers as a prefix, and what the question needs at the end."""
+"""A cut: a new plan, made of the outline, the working set and what the question recalls."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
+from itertools import pairwise
 
-from gateway.conversation import Digest, Note, Plan
+import numpy as np
+
+from gateway.conversation import Plan
+from gateway.errors import ContextOverflow
+from gateway.policies import notes
+from gateway.policies.auto import tuning
+from gateway.policies.auto.classify import Counts, Kind, classify, listed
 from gateway.policies.auto.draft import Draft
-from gateway.policies.auto.outline import AGENT_ROUNDS
-from gateway.policies.auto.recall import Needs
-from gateway.policies.auto.want import Want
+from gateway.policies.auto.outline import PROSE, allowance, instructions, outline
+from gateway.policies.auto.recall import ranked, recall_allowance
+from gateway.policies.auto.working_set import working_set
 from gateway.policies.base import Context
-from gateway.policies.notes import DIGEST_FRAME, QUOTES_FRAME
 from gateway.policies.selection import Selection
-from gateway.search.cues import Cue
 
-# Tokens for the entity list and for the summary. An agent works with the paths and ids of its folded rounds.
-CHAT_DIGEST = (40, 100)
-AGENT_DIGEST = (360, 64)
-CHAT_TURNS = 2
-# With this much room to spare, a chat keeps those turns however long they are.
-_AMPLE = 8000
-_INSTRUCTION_TOKENS = 6000
-_EXAMPLE_TOKENS = 6000
-# A chat's instructions, and its remarks that may be instructions, get at most one such part of the room.
-_STANDING_PART, _REMARKS_PART = 8, 40
-# A chat's digest ends on a multiple of this many messages, so that one serves many turns.
-_STRIDE = 16
-# How many of a chat's older messages give their entities, and how many are summarised.
-_LISTED, _SUMMARISED = 96, 256
-# When only the limit forces a cut, this share of the room is left for the turns to come, if they will be cached.
-_HEADROOM = 0.15
-# A prefix is lengthened to the least that the provider caches, if that is no more than this.
-_WORTH_REACHING = 2048
+# How often a draft that turns out too large is made again with less room.
+_ATTEMPTS = 4
+# Left for the frames of notes and for their ranges, which are known only at the end.
+_FRAMES = notes.EXPLANATION_TOKENS + notes.NOTE_FRAME + 3 * notes.RANGE_TOKENS
 
 
 class Cut:
-    """Costs little until `plan` is called, so that its size can be weighed first."""
+    """`required` is what every policy keeps, and `wanted` what the model has asked for or read again.
 
-    def __init__(self, context: Context, base: Selection, needs: Needs) -> None:
-        self._context, self._needs, self._outline = context, needs, needs.outline
-        self._draft = draft = Draft(context, base.copy(), needs.outline.observations)
-        agent, task = self._outline.is_agent, self._outline.task
-        self._allowance = AGENT_DIGEST if agent else CHAT_DIGEST
-        if needs.everything:
-            self._allowance = (base.room // 20, base.room // 8)
-        self._keep_frame(draft.selection)
-        self._start = self._keep_recent(draft.selection, base.tokens)
+    With `everything`, all the words and all the calls are wanted.
+    """
 
-        # An agent's notes follow the text of its task, which then stays in the cache from one cut to the next.
-        self._after = task < self._start
-        self._host = task if agent or self._after else context.conversation.shape.find("u", self._start)
-        self._recall_lasting()
-        reserve = min(sum(self._allowance), draft.room // 2) + DIGEST_FRAME if agent or needs.everything else 0
-        # A prefix is held only with its digest, and a result that comes back in place does not mark what is missing.
-        if context.ledger.model.cache or "t" in context.conversation.shape:
-            reserve = max(reserve, DIGEST_FRAME)
-        before = draft.tokens
-        draft.recall(needs.wants, task, self._after, draft.room - reserve)
-        self.recalled = draft.tokens - before if task == len(context.conversation) - 1 else 0
-        """Tokens brought back for a question that has just been asked."""
+    def __init__(
+        self, context: Context, required: Selection, wanted: Sequence[int], care: float, tag: str, everything: bool
+    ) -> None:
+        self._context = context
+        self._required = required
+        self._wanted = wanted
+        self._care = care
+        self._tag = tag
+        self._everything = everything
+        self.messages = classify(context.conversation, context.policy.tools)
+        self.working = working_set(context, self.messages, care)
+        self.outline = outline(context, self.messages, self.working, care)
 
-    def _recall_lasting(self) -> None:
-        """Beside the digest, in the part that is cached. With no cache they share the question's frame."""
-        draft, standing = self._draft, self._needs.standing
-        host, room = self._host if self._context.ledger.model.cache else self._outline.task, draft.room
-        if self._outline.is_agent:
-            draft.recall([*standing.instructions(), *self._instructions()], host, self._after, room // 3)
-            return
-        draft.recall(standing.instructions(), host, self._after, QUOTES_FRAME + room // _STANDING_PART)
-        draft.recall(standing.remarks(), host, self._after, QUOTES_FRAME * (not draft.notes) + room // _REMARKS_PART)
+    @cached_property
+    def _stubs(self) -> dict[int, int]:
+        """The results that may be stubbed, and the size of each stub."""
+        results = [index for index in self.working.expiry if index not in self._required]
+        stubs = zip(results, notes.stubs(self._context.conversation, results), strict=True)
+        return {index: stub.tokens for index, stub in stubs if stub.tokens < self.messages.sizes[index] / 2}
 
-    def _keep_frame(self, selection: Selection) -> None:
-        outline = self._outline
-        if outline.is_agent and outline.task >= 0:
-            selection.add([outline.task], "task")
-            selection.add_newest("recent", 0, AGENT_ROUNDS + (self._context.conversation.shape[-1] == "u"))
-            selection.add(outline.spoken[:1], "opening instructions")
-            selection.add([outline.plan] if outline.plan else [], "latest plan")
-        limit = selection.tokens + min(_EXAMPLE_TOKENS, selection.room // 3)
-        for example in outline.examples:
-            selection.add(example, "example", limit - selection.tokens)
+    @cached_property
+    def _folded(self) -> np.ndarray:
+        folded = self.outline.folded & (not self._everything)
+        folded[self._required.kept] = False
+        return folded
 
-    def _keep_recent(self, selection: Selection, required: int) -> int:
-        context, needs, sizes = self._context, self._needs, self._context.conversation.tokens
-        cache, room, agent = context.ledger.model.cache, selection.room - DIGEST_FRAME, self._outline.is_agent
-        # At work, an agent's newest rounds are kept by their number.
-        recent = 0 if agent and self._outline.task < len(sizes) - 1 else context.policy.recent_tokens
-        if cache and cache.minimum <= _WORTH_REACHING and not context.ledger.cold:
-            # A last message that the client will rewrite is no part of what the next request finds in the cache.
-            fleeting = sizes[-1] if context.ledger.precedent and context.ledger.precedent.rewritten else 0
-            recent = max(recent, cache.minimum - selection.tokens + fleeting)
-        if context.conversation.total - required < context.policy.min_history and not needs.everything:
-            # So short a history is cut only because of the limit, so as much of it stays as can.
-            recent = int(room * (1 - _HEADROOM * bool(cache))) - sum(self._allowance)
-        wanted = sum(want.cut.tokens if want.cut else sizes[want.message] for want in needs.wants)
-        # Short of room, a question that stands on its own has more use for what it recalls than for the last turns.
-        spare = room - min(wanted * 6 // 5, room if needs.need > 0.5 and not needs.everything else room * 3 // 5)
-        if agent:
-            spare -= min(sum(self._allowance), room // 4)
-        return selection.add_newest("recent", min(recent, spare), CHAT_TURNS + 1 if spare > _AMPLE and not agent else 0)
+    @cached_property
+    def _stubbed(self) -> set[int]:
+        return self._stubs.keys() & set(self.working.expired).difference(self._wanted)
 
-    def _instructions(self) -> list[Want]:
-        """An agent's user says little, and any of it may be a task or a correction."""
-        conversation, wants, room = self._context.conversation, [], _INSTRUCTION_TOKENS
-        spoken = {conversation.keys[index]: index for index in self._outline.spoken}.values()
-        # A harness's own notices, in tags, have what room is left.
-        for index in sorted(spoken, key=lambda index: (self._context.features.cues[index] & Cue.OUTPUT, -index)):
-            if index not in self._draft.selection and conversation.tokens[index] <= room:
-                room -= conversation.tokens[index]
-                wants.append(Want(index))
-        return wants
+    @cached_property
+    def sizes(self) -> Counts:
+        """The tokens that each message would take after a cut, if no limit binds."""
+        sizes = self.messages.sizes.copy()
+        for index in self._stubbed:
+            sizes[index] = self._stubs[index]
+        labelled = listed(self._folded & self.outline.labelled)
+        sizes[self._folded & ~self.outline.quoted] = 0
+        sizes[labelled] = [label.tokens for label in notes.labels(self._context.conversation, labelled)]
+        sizes[list(self._wanted)] = self.messages.sizes[list(self._wanted)]
+        return sizes
 
-    def estimate(self) -> Plan:
-        return self._with(Digest("", "", (0, 0), (0, 0), sum(self._allowance)))
+    @cached_property
+    def recall_tokens(self) -> int:
+        outlined = int(self.sizes[~self.messages.among(Kind.SYSTEM, Kind.PASTE)].sum())
+        return recall_allowance(self._context, allowance(self._context) - outlined, self._care)
 
-    def plan(self) -> Plan:
-        features, head, room = self._context.features, self._context.conversation.head, self._draft.room - DIGEST_FRAME
-        share = min(1, max(room, 0) / max(sum(self._allowance), 1))
-        entities, summary = (int(tokens * share) for tokens in self._allowance)
-        if self._outline.is_agent:
-            folded, spoken = range(head, self._start), "a" if self._outline.observations else "ac"
-            listed = features.digest(folded, range(0), entities, 0, kept=self._draft.selection.kept)
-            told = features.digest(range(0), folded[-4 * _STRIDE :], 0, summary, spoken)
-            tokens = listed.tokens + told.tokens
-            return self._with(replace(told, entities=listed.entities, listed=listed.listed, tokens=tokens))
-        older = range(head, max(head, self._start - (self._start - head) % _STRIDE))
-        named, summarised = (older, older) if self._needs.everything else (older[-_LISTED:], older[-_SUMMARISED:])
-        return self._with(features.digest(named, summarised, entities, summary, "u"))
+    def plan(self, reason: str, held: Plan | None = None, start: int = 0) -> Plan:
+        """What `held` forwarded before the message `start` stays as it is, if the limit allows."""
+        context = self._context
+        if context.conversation.overhead + self.sizes.sum() + _FRAMES <= context.limit:
+            plan = self._in_full(reason, held, start)
+            if plan and plan.tokens <= context.limit:
+                return plan
+        room = context.limit - self._required.tokens
+        limit = context.limit - (int(tuning.HEADROOM * room) if held else 0) - _FRAMES
+        for _ in range(_ATTEMPTS):
+            if limit < self._required.tokens:
+                break
+            plan = self._within(limit, reason)
+            if plan.tokens <= context.limit:
+                return plan
+            limit -= 2 * (plan.tokens - context.limit)
+        return self._bare(reason)
 
-    def _with(self, digest: Digest) -> Plan:
-        draft, tokens = self._draft, digest.tokens + DIGEST_FRAME
-        fits = self._host >= 0 and draft.room >= DIGEST_FRAME
-        opening = [Note(self._host, tokens, digest, after=self._after)] if fits else []
-        return draft.selection.plan("", [*opening, *draft.notes])
+    def _in_full(self, reason: str, held: Plan | None, start: int) -> Plan | None:
+        """None if it does not fit."""
+        context = self._context
+        stubs = {index: self._stubs[index] for index in self._stubbed}
+        if held:
+            stubs |= {index: tokens for index, tokens in held.stubs.items() if index < start}
+        draft = Draft(context, stubs, context.limit - _FRAMES)
+        if held and start and not draft.hold(held, start):
+            return None
+        folded = self._folded.copy()
+        # A turn that began in what is held cannot be folded, since its note would go there.
+        folded[: context.conversation.shape.find("u", start) % (len(folded) + 1) if start else 0] = False
+        in_place = ~folded
+        in_place[:start] = False
+        if not draft.place(listed(in_place), "in use"):
+            return None
+        draft.show([index for index in self._wanted if index >= start], "asked for")
+        draft.quote(listed(folded & self.outline.quoted))
+        draft.label(listed(folded & self.outline.labelled))
+        self._recall(draft, self.recall_tokens, in_place=not start)
+        return draft.plan(reason, self._tag)
+
+    def _within(self, limit: int, reason: str) -> Plan:
+        """Under a tight limit. What comes first here is the last to go."""
+        context = self._context
+        messages = self.messages
+        draft = Draft(context, self._stubs, limit)
+        typed = messages.indexes(Kind.TYPED)[::-1]
+        rounds = self._newest_first(messages.among(Kind.CALL))
+        results = sorted(self._stubs, key=lambda index: (self.working.expiry[index], index), reverse=True)
+        in_use = [index for index in results if self.working.expiry[index] >= messages.now]
+        is_working = not self._has_question
+
+        # What governs the work.
+        draft.show(reversed(self._wanted), "asked for")
+        draft.show(self._task(), "task", draft.room * 3 // 4)
+        draft.show(messages.indexes(Kind.LASTING_RESULT)[::-1], "governs the work", draft.room // 2)
+        lists_every_turn = self.outline.lists_every_turn and messages.sizes[typed].sum() <= draft.room // 2
+        if lists_every_turn:
+            draft.quote(typed)
+        else:
+            draft.quote(instructions(context, messages, int(tuning.STANDING_SHARE * draft.room)))
+        # The newest turns, and what the question recalls.
+        self._place(draft, self._recent_turns(), "recent", draft.room // (2 if lists_every_turn else 10))
+        if self._everything:
+            self._place(draft, rounds, "in use", draft.room)
+            draft.quote(self._spread(messages.indexes(*PROSE)))
+        self._recall(draft, min(self.recall_tokens, draft.room // 2) if lists_every_turn else draft.room, True)
+        # The work in hand.
+        for_labels = min(draft.room // 8, 20 * len(messages.kinds)) if lists_every_turn else 0
+        self._place(draft, rounds, "in use", draft.room // (2 if is_working else 3))
+        draft.show(in_use, "in use", draft.room - for_labels)
+        draft.show([*messages.indexes(Kind.PASTE)[::-1], *self.outline.in_hand], "in use", draft.room - for_labels)
+        # Whatever else would have stayed, and a line for the rest.
+        self._place(draft, rounds, "in use", draft.room - for_labels)
+        unabridged = listed((self.sizes == messages.sizes) | self._is_short)[::-1]
+        draft.show([index for index in unabridged if index not in self._stubs], "in use", draft.room - for_labels)
+        draft.show(filter(self._stubs.__contains__, unabridged), "in use", draft.room - for_labels)
+        if lists_every_turn:
+            draft.label(list(range(len(messages.kinds)))[::-1])
+        return draft.plan(reason, self._tag)
+
+    def _bare(self, reason: str) -> Plan:
+        """What every policy keeps, and the ranges of the rest. Even those give way before the newest messages do."""
+        context = self._context
+        for explains in (True, False):
+            plan = Draft(context, {}, context.ceiling).plan(reason, self._tag, explains)
+            if plan.tokens <= context.ceiling:
+                return plan
+            if plan.excerpts:
+                # The newest messages are being shortened in any case, so they can make room for the note.
+                lower = replace(context, ceiling=context.ceiling - sum(note.tokens for note in plan.notes))
+                try:
+                    plan = Draft(lower, {}, lower.ceiling).plan(reason, self._tag, explains)
+                except ContextOverflow:
+                    continue
+                if plan.tokens <= context.ceiling:
+                    return plan
+        return self._required.plan(reason)
+
+    @property
+    def _has_question(self) -> bool:
+        return self._context.conversation.shape.rstrip("s").endswith("u")
+
+    @property
+    def _is_short(self) -> bool:
+        """Only the limit calls for this cut, so as much stays as can."""
+        return self._context.conversation.total - self._required.tokens < self._context.policy.min_history
+
+    def _recall(self, draft: Draft, within: int, in_place: bool) -> None:
+        context = self._context
+        hidden = draft.hidden()
+        if not self._has_question:
+            # In the middle of a task, what was said may still be needed. Its tools' results can be had again.
+            hidden &= self.messages.among(*PROSE)
+        if within > 0 and hidden.any():
+            groups = ranked(context, hidden, within, self._care, held=not context.ledger.cold)
+            draft.recall(groups, min(within, context.policy.recall_tokens or within), in_place)
+
+    def _task(self) -> list[int]:
+        """The user messages that began the turns in which tools are at work, newest first: one of them is the task."""
+        shape = self._context.conversation.shape
+        start = shape.rfind("au") + 1
+        return [index for index in range(len(shape) - 1, start - 1, -1) if shape[index] == "u"]
+
+    def _recent_turns(self) -> list[range]:
+        """Newest first. In an agent's run each round is a turn, and its results are brought back apart from this."""
+        starts = [start for start in self._context.conversation.starts if start >= self.outline.recent]
+        turns = [range(start, stop) for start, stop in pairwise([*starts, len(self.messages.kinds)])]
+        return turns[::-1][: None if self._has_question else tuning.RECENT_TURNS + 1]
+
+    def _newest_first(self, calls: np.ndarray) -> list[range]:
+        return [self._context.conversation.block(index) for index in reversed(listed(calls))]
+
+    @staticmethod
+    def _place(draft: Draft, turns: list[range], why: str, within: int) -> None:
+        """From the first on, for as long as they fit."""
+        floor = draft.room - within
+        for turn in turns:
+            if not draft.place(turn, why, draft.room - floor):
+                break
+
+    def _spread(self, indexes: list[int]) -> list[int]:
+        """In an order that covers the whole conversation wherever it is broken off, short messages sooner."""
+        golden_ratio = 0.618033988749895
+        return sorted(indexes, key=lambda index: (index * golden_ratio % 1 + 0.1) * self.messages.sizes[index])

@@ -1,89 +1,253 @@
-"""A plan of `auto` in the making: messages kept in place, and notes that quote others."""
+"""A plan of `auto` in the making. It counts the tokens, and puts each message where it may validly stand."""
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
 
-from gateway.conversation import Excerpt, Note, Plan
-from gateway.policies.auto.want import Want
+import numpy as np
+
+from gateway.conversation import Conversation, Excerpt, Note, Plan, Span
+from gateway.policies import notes
+from gateway.policies.auto.classify import Mask
+from gateway.policies.auto.recall import LONG
 from gateway.policies.base import Context
-from gateway.policies.notes import PER_QUOTE, QUOTES_FRAME
 from gateway.policies.selection import Selection
-from gateway.search.passages import merged
+
+# A passage of less than this is not worth bringing back for a message that does not fit whole.
+_SMALLEST_EXCERPT = 200
 
 
 class Draft:
-    def __init__(
-        self, context: Context, selection: Selection, outputs: frozenset[int], notes: Sequence[Note] = ()
-    ) -> None:
-        """`outputs` are user messages that hold a tool's output."""
-        self._context, self.selection, self._outputs = context, selection, outputs
-        self.notes: list[Note] = []
-        self._quoted: dict[int, Excerpt | None] = {}
-        self._open: Note | None = None
-        self.complete = True
-        """Nothing that was wanted has been left out for lack of room."""
-        for note in notes:
-            self.add(note)
+    """Starts with what every policy keeps. A result in `stubs` is kept as a stub of that size until it is shown."""
+
+    def __init__(self, context: Context, stubs: Mapping[int, int], limit: int) -> None:
+        self._context = context
+        self._conversation = context.conversation
+        self._limit = limit
+        self._stubs = dict(stubs)
+        self._selection = Selection(_with_stubs(context, stubs))
+        self._start = 0
+        self._shortened: list[int] = []
+        self._held: list[Note] = []
+        self._quoted: dict[int, int] = {}
+        """For the outline, with their tokens, like the labels."""
+        self._labelled: dict[int, int] = {}
+        self._recalled: dict[int, int] = {}
+        self._recalled_labels: dict[int, int] = {}
+        self._excerpts: dict[int, Excerpt] = {}
+        self._beside = 0
+        """Tokens that the selection does not count: notes, and results beyond their stubs."""
 
     @property
     def room(self) -> int:
-        return self.selection.room - sum(note.tokens for note in self.notes)
+        return self._limit - self._selection.tokens - self._beside
 
-    @property
-    def tokens(self) -> int:
-        return self._context.limit - self.room
+    def hold(self, plan: Plan, stop: int) -> bool:
+        """Takes over what `plan` forwarded before the message `stop`. False if that does not fit."""
+        kept = plan.kept[: bisect_left(plan.kept, stop)]
+        self._start = stop
+        self._shortened = [cut.index for cut in plan.excerpts if cut.index < stop]
+        self._held = [note for note in plan.notes if note.host < stop]
+        self._beside += sum(note.tokens for note in self._held)
+        fits = self._selection.add(kept, "held", self.room, [cut for cut in plan.excerpts if cut.index < stop])
+        for index in [index for index in self._stubs if index < stop and index not in plan.stubs]:
+            if index in self._selection:
+                self._beside += self._conversation.tokens[index] - self._stubs.pop(index)
+        return fits and self.room >= 0
 
-    def add(self, note: Note) -> None:
-        self.notes.append(note)
-        self._quoted |= _quotations(note)
+    def hidden(self) -> Mask:
+        """The messages that the model would not see in full."""
+        hidden = np.ones(len(self._conversation), bool)
+        hidden[self._selection.kept] = False
+        hidden[[*self._stubs, *self._shortened]] = True
+        hidden[[*self._quoted, *self._recalled, *(index for note in self._held for index in note.whole)]] = False
+        return hidden
 
-    def recall(self, wants: Iterable[Want], host: int, after: bool = False, within: int | None = None) -> None:
-        """Quotes in `host` what can be quoted. Calls, results and attachments come back in their own place."""
-        messages, selection = self._context.conversation.messages, self.selection
-        room, earlier = self.room if within is None else min(self.room, within), self._reopen(host, after)
-        quoted = _quotations(earlier) if earlier else {}
-        room, tokens = (room, earlier.tokens) if earlier else (room - QUOTES_FRAME, QUOTES_FRAME)
-        before_now, holds = self._quoted, selection.holds
-        for index, why, cut in wants:
-            if holds(index, cut) or before_now.get(index, 0) in (None, cut) or quoted.get(index, 0) in (None, cut):
+    def place(self, indexes: Sequence[int], why: str, within: int | None = None) -> bool:
+        """Keeps all of `indexes` in their places, if that fits. Bulky results come as stubs."""
+        listed = [index for index in indexes if index in self._quoted] if self._quoted else []
+        refund = sum(self._quoted[index] for index in listed)
+        room = self.room if within is None else min(within, self.room)
+        if not self._selection.add(indexes, why, room + refund):
+            return False
+        self._beside -= refund
+        for index in listed:
+            del self._quoted[index]
+        return True
+
+    def restore(self, index: int, why: str, within: int | None = None) -> bool:
+        """Keeps a message whole in its place, if that fits."""
+        room = self.room if within is None else min(within, self.room)
+        rest = self._conversation.tokens[index] - self._stubs[index] if index in self._stubs else 0
+        if rest > max(room, 0) or not (index in self._selection or self.place([index], why, room - rest)):
+            return False
+        self._stubs.pop(index, None)
+        self._beside += rest
+        return True
+
+    def show(self, indexes: Iterable[int], why: str, within: int | None = None) -> None:
+        """Has each of `indexes` arrive whole, as far as they fit: quoted in the outline, or else in its place."""
+        floor = 0 if within is None else max(0, self.room - within)
+        for index in indexes:
+            if not self._may_be_quoted(index):
+                self.restore(index, why, self.room - floor)
+            elif self.room - floor >= self._conversation.tokens[index]:
+                self.quote([index], self.room - floor)
+
+    def quote(self, indexes: Sequence[int], within: int | None = None) -> None:
+        fresh = [index for index in indexes if index not in self._selection and index not in self._recalled]
+        self._list(self._quoted, fresh, notes.quotations(self._conversation, fresh), within)
+
+    def label(self, indexes: Sequence[int]) -> None:
+        fresh = [index for index in indexes if index not in self._selection and index not in self._quoted]
+        self._list(self._labelled, fresh, notes.labels(self._conversation, fresh), None)
+
+    def recall(self, groups: Iterable[Sequence[int]], within: int, in_place: bool) -> None:
+        """Brings each group back beside the question, if it fits. Its long messages but the first are only labelled.
+
+        What cannot be quoted comes back only `in_place`, which changes the prefix.
+        """
+        floor = max(0, self.room - within) + notes.RECALL_FRAME
+        sizes = self._conversation.tokens
+        for first, *others in groups:
+            room = self.room - floor
+            whole = [first, *(index for index in others if sizes[index] <= LONG)]
+            if not all(map(self._may_be_quoted, whole)):
+                if in_place and self.restore(first, "recalled", room):
+                    self._bring_back(list(filter(self._may_be_quoted, whole)), self.room - floor)
+            elif self._bring_back(whole, room) or self._bring_back_passages(first, min(room, within // 2)):
+                self._label_beside([index for index in others if sizes[index] > LONG], self.room - floor)
+
+    def recall_words(self, index: int) -> bool:
+        """Quotes a user's or an assistant's message beside the question, with its calls, if that fits."""
+        return self._bring_back([index], self.room - notes.RECALL_FRAME)
+
+    def bring_back(self, index: int) -> bool:
+        """Has a message arrive whole with no change to a held outline, if that can be done."""
+        if index in self._selection:
+            return index in self._stubs and self.restore(index, "asked for")
+        return self._may_be_quoted(index) and self.recall_words(index)
+
+    def plan(self, reason: str, tag: str, explains: bool = True) -> Plan:
+        """Each gap that is not held gets its outline. Unless `explains`, the notes have no heading, to save room."""
+        selection = self._selection
+        kept = selection.kept
+        stubs = {index: tokens for index, tokens in self._stubs.items() if index in selection}
+        outlines = self._outlines(kept)
+        if explains and (outlines or stubs) and not any(note.explains for note in self._held):
+            outlines = self._explained(outlines, kept, stubs)
+        added = [*self._held, *outlines, *self._recall_note()]
+        plan = selection.plan(reason, added)
+        for cut in plan.excerpts:
+            stubs.pop(cut.index, None)
+        tokens = self._conversation.overhead + sum(note.tokens for note in added)
+        tokens += sum(replace(plan, stubs=stubs).sizes(self._conversation))
+        invites = any(note.explains for note in added)
+        return replace(plan, tokens=tokens, stubs=stubs, tag=tag if invites else "")
+
+    def _may_be_quoted(self, index: int) -> bool:
+        """A tool's text never goes into a user's message, and an attachment cannot."""
+        message = self._conversation.messages[index]
+        return message.letter in "ua" and not message.attachments and self._conversation.question >= 0
+
+    def _list(
+        self, entries: dict[int, int], indexes: Sequence[int], wordings: Sequence[notes.Wording], within: int | None
+    ) -> None:
+        room = self.room if within is None else min(within, self.room)
+        for index, wording in zip(indexes, wordings, strict=True):
+            tokens = notes.entry_tokens(index, wording)
+            if tokens <= room and index not in entries:
+                entries[index] = tokens
+                room -= tokens
+                self._beside += tokens
+
+    def _bring_back(self, indexes: Sequence[int], room: int) -> bool:
+        fresh = [index for index in indexes if index not in self._recalled and index not in self._selection]
+        if self._conversation.size(fresh) > room:
+            return False
+        wordings = notes.quotations(self._conversation, fresh)
+        if sum(map(notes.entry_tokens, fresh, wordings)) > room:
+            return False
+        self._list(self._recalled, fresh, wordings, None)
+        return True
+
+    def _bring_back_passages(self, index: int, room: int) -> bool:
+        """Only for the first message that is too large, and only if that is much too large."""
+        if self._excerpts or not _SMALLEST_EXCERPT <= room < self._conversation.tokens[index] / 2:
+            return False
+        if self._conversation.tokens[index] < self._limit / 4:
+            return False
+        cut = self._context.features.excerpt(index, room - notes.RANGE_TOKENS)
+        self._excerpts[index] = cut
+        self._recalled[index] = cut.tokens + notes.RANGE_TOKENS
+        self._beside += self._recalled[index]
+        return True
+
+    def _label_beside(self, indexes: list[int], room: int) -> None:
+        held = {index for note in self._held for index in note.labelled} if indexes else set()
+        fresh = [index for index in indexes if index not in self._labelled and index not in held]
+        self._list(self._recalled_labels, fresh, notes.labels(self._conversation, fresh), room)
+
+    def _recall_note(self) -> list[Note]:
+        quoted = sorted(index for index in self._recalled if index not in self._selection)
+        if not quoted:
+            return []
+        labelled = sorted(index for index in self._recalled_labels if index not in self._recalled)
+        tokens = notes.RECALL_FRAME + sum(map(self._recalled.__getitem__, quoted))
+        tokens += sum(map(self._recalled_labels.__getitem__, labelled))
+        excerpts = tuple(cut for index, cut in self._excerpts.items() if index in quoted)
+        host = self._conversation.question
+        # Once the question has been forwarded, its own text must stay where the cache has it.
+        after = host < self._start and bool(self._held)
+        return [Note("recall", host, tokens, after, (), tuple(quoted), excerpts, tuple(labelled))]
+
+    def _outlines(self, kept: list[int]) -> list[Note]:
+        """A gap's outline goes ahead of the user message that follows it, or else after the one before it."""
+        shape = self._conversation.shape
+        users = [index for index in kept if shape[index] == "u"]
+        later = kept[max(0, bisect_left(kept, self._start) - 1) :]
+        covers: defaultdict[tuple[int, bool], list[Span]] = defaultdict(list)
+        for before, after in pairwise([-1, *later] if self._start == 0 else later):
+            if after == before + 1 or after < self._start or not users:
                 continue
-            message = messages[index]
-            if message.letter in "ua" and not message.attachments and host >= 0 and index not in self._outputs:
-                size = self._size(index, cut)
-                if other := quoted.get(index):
-                    size = self._size(index, cut := _joined(cut, other)) - self._size(index, other)
-                if fits := size <= room:
-                    quoted[index], room, tokens = cut, room - size, tokens + size
-            else:
-                before, together = selection.tokens, range(index - (index in self._outputs), index + 1)
-                fits = index not in selection and selection.add(together, why, room, [cut] if cut else ())
-                room -= selection.tokens - before
-            self.complete &= fits
-        # What came back in place may have brought a quoted message with it.
-        for index in [index for index in selection.kept if index in quoted and holds(index, None)]:
-            tokens -= self._size(index, quoted.pop(index))
-        if quoted:
-            order = tuple(sorted(quoted))
-            self._open = Note(host, tokens, None, order, tuple(filter(None, map(quoted.get, order))), after)
-            self.add(self._open)
+            place = bisect_left(users, after)
+            following = users[min(place, len(users) - 1)]
+            is_next = following >= after and not any(map(self._is_spoken, range(after, following)))
+            host = following if is_next or place == 0 else users[place - 1]
+            covers[host, host < after].append((before + 1, after))
+        return [self._outline(host, after, tuple(spans)) for (host, after), spans in covers.items()]
 
-    def _reopen(self, host: int, after: bool) -> Note | None:
-        """Takes back the note that was just made, if it is in the same place: one frame then serves for both."""
-        if self._open and (self._open.host, self._open.after) == (host, after):
-            self._open = None
-            return self.notes.pop()
-        return None
+    def _is_spoken(self, index: int) -> bool:
+        return index in self._selection and self._conversation.shape[index] != "s"
 
-    def _size(self, index: int, cut: Excerpt | None) -> int:
-        return (cut.tokens if cut else self._context.conversation.tokens[index]) + PER_QUOTE
+    def _outline(self, host: int, after: bool, covers: tuple[Span, ...]) -> Note:
+        covered = [index for start, stop in covers for index in range(start, stop)]
+        quoted = tuple(filter(self._quoted.__contains__, covered))
+        labelled = tuple(index for index in covered if index in self._labelled and index not in self._quoted)
+        tokens = notes.NOTE_FRAME + sum(map(self._quoted.__getitem__, quoted))
+        tokens += sum(map(self._labelled.__getitem__, labelled))
+        if len(quoted) + len(labelled) < len(covered):
+            tokens += notes.RANGE_TOKENS * len(notes.left_out(covers, (*quoted, *labelled)))
+        return Note("outline", host, tokens, after, covers, quoted, (), labelled)
 
-    def plan(self) -> Plan:
-        return self.selection.plan("", self.notes)
+    def _explained(self, outlines: list[Note], kept: list[int], stubs: Mapping[int, int]) -> list[Note]:
+        """The first outline explains the abridgement. If stubs are all there is, a note before them does."""
+        if not outlines and stubs:
+            users = [index for index in kept if self._conversation.shape[index] == "u"]
+            before = users[: max(1, bisect_left(users, min(stubs)))]
+            outlines = [Note("outline", host, notes.NOTE_FRAME, after=True) for host in before[-1:]]
+        first = [replace(note, tokens=note.tokens + notes.EXPLANATION_TOKENS, explains=True) for note in outlines[:1]]
+        return [*first, *outlines[1:]]
 
 
-def _joined(cut: Excerpt | None, other: Excerpt) -> Excerpt | None:
-    """The passages of both."""
-    return cut and Excerpt(cut.index, merged([*cut.spans, *other.spans]), cut.tokens + other.tokens)
-
-
-def _quotations(note: Note) -> dict[int, Excerpt | None]:
-    return dict.fromkeys(note.quoted) | {cut.index: cut for cut in note.excerpts}
+def _with_stubs(context: Context, stubs: Mapping[int, int]) -> Context:
+    """The context as it would be if those results were as short as their stubs."""
+    if not stubs:
+        return context
+    conversation = context.conversation
+    sizes = list(conversation.tokens)
+    for index, tokens in stubs.items():
+        sizes[index] = tokens
+    return replace(context, conversation=Conversation(conversation.messages, sizes, conversation.overhead))

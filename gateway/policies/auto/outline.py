@@ -1,147 +1,125 @@
-"""The parts that messages play in a conversation, whatever the question: examples, tasks, instructions, plans."""
+"""The outline: which older turns leave their place for a note, and how each of their messages appears there."""
 
-import re
-from functools import cached_property
-from itertools import islice, takewhile
+from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gateway.conversation import Conversation
+from gateway.policies.auto import tuning
+from gateway.policies.auto.classify import Classification, Kind, Mask, listed
+from gateway.policies.auto.working_set import WorkingSet
+from gateway.policies.base import Context
 from gateway.search.cues import Cue
-from gateway.search.features import Features
 
-_MOST_EXAMPLES = 12
-_OPENING_TURN = re.compile("u[^u]*(?=u)")
-# An agent is at work if two of this many newest messages hold a tool's output.
-_LATELY, _ROUNDS = 48, 2
-AGENT_ROUNDS = 3
-# The most tokens in a result that only says where the real one is.
-_POINTER = 120
-_POINTING = re.compile(
-    r"unchanged|not changed|earlier|previous\b|already read|same as|identical|see above", re.IGNORECASE
-)
-_ACTION = re.compile(
-    r"```|</\w+>|^[ \t]*(?:(?:action|tool|command)\b[^\n]{0,20}:|\{\s*\")", re.IGNORECASE | re.MULTILINE
-)
-# How examples are written when they are not terse: a reply that is data, or both sides under a label.
-_DATA = re.compile(r"\s*(?:\{|\[\s*[\[{\"\]]|```|<(?!think)\w+[ >]|SELECT )")
-_LABEL = re.compile(r"[^\W\d]+(?: [^\W\d]+){0,3}[:：]")
-_ANNOUNCED = re.compile(r"\b(?:examples|voorbeelden|beispiele|exemples|ejemplos|exemplos|esempi)|примеры|示例|例子")
-_ANNOUNCING, _ANNOUNCED_EXAMPLES = 1500, 5
-_PLAN_CALL = re.compile(r"todo|to_do|plan(?![a-z])|task_?list", re.IGNORECASE)
-_LIST = re.compile(r"^[ \t]*(?:\d+[.)]|[-*]) .*\n\s*+(?:\d+[.)]|[-*]) ", re.MULTILINE)
-_CHECKBOX = re.compile(r"[-*] \[[ x]\] ")
+PROSE = (Kind.TYPED, Kind.PASTE, Kind.SHORT_REPLY, Kind.LONG_REPLY)
 
 
+@dataclass(frozen=True)
 class Outline:
-    def __init__(self, conversation: Conversation, features: Features) -> None:
-        self._conversation, self._features = conversation, features
+    folded: Mask
+    """The messages that leave their place. Those that are neither quoted nor labelled go into a range."""
+    quoted: Mask
+    labelled: Mask
+    recent: int
+    """Where the turns start that stay because they are the newest."""
+    in_hand: list[int]
+    """Older replies that hold the newest version of something, newest first."""
+    lists_every_turn: bool
 
-    @cached_property
-    def observations(self) -> frozenset[int]:
-        """User messages that are a tool's output, from an agent that makes its calls in text."""
-        shape, messages = self._conversation.shape, self._conversation.messages
-        marked = np.flatnonzero(self._features.cues & Cue.OUTPUT).tolist()
-        outputs = [index for index in marked if shape[index - 1 : index + 1] == "au"]
-        answered = (i for i in outputs if i >= len(shape) - _LATELY and _ACTION.search(messages[i - 1].content))
-        return frozenset(outputs if len(list(islice(answered, _ROUNDS))) == _ROUNDS else ())
 
-    @cached_property
-    def is_agent(self) -> bool:
-        return bool(self.observations) or self._conversation.shape[-_LATELY:].count("ct") >= _ROUNDS
+def outline(context: Context, messages: Classification, working: WorkingSet, care: float) -> Outline:
+    recent = _recent(context, messages, care)
+    folded = _foldable_turns(context, messages, working)
+    folded[recent:] = False
+    lists_every_turn = not _among_equals(context, messages)
+    long_replies = messages.among(Kind.LONG_REPLY)
+    if lists_every_turn and messages.sizes[long_replies].sum() < tuning.REPLY_SHARE * context.conversation.history:
+        folded[:] = False
+    in_hand = _newest_versions(messages, listed(folded & long_replies), care)
+    if lists_every_turn:
+        quoted = messages.among(Kind.TYPED, Kind.PASTE, Kind.SHORT_REPLY)
+    else:
+        quoted = messages.among(Kind.PASTE)
+        quoted[instructions(context, messages, int(tuning.STANDING_SHARE * allowance(context)))] = True
+    quoted[in_hand] = True
+    quoted &= folded
+    labelled = folded & ~quoted if lists_every_turn else folded & ~messages.among(*PROSE)
+    for edit in working.finished:
+        folded[edit.start : edit.stop] = True
+        labelled[edit.start : edit.stop] = True
+    return Outline(folded, quoted, labelled, recent, in_hand, lists_every_turn)
 
-    @cached_property
-    def spoken(self) -> list[int]:
-        """The user's own messages."""
-        spoken: list[int] = np.flatnonzero(self._spoken).tolist()
-        return spoken
 
-    @cached_property
-    def _spoken(self) -> NDArray[np.bool_]:
-        spoken: NDArray[np.bool_] = self._features.cues & Cue.USER > 0
-        spoken[list(self.observations)] = False
-        return spoken
+def allowance(context: Context) -> int:
+    """What the outline and the recall share."""
+    return max(tuning.LEAST_ALLOWANCE, int(tuning.OUTLINE_SHARE * context.conversation.history))
 
-    @cached_property
-    def task(self) -> int:
-        """The newest of them, or -1."""
-        return self.spoken[-1] if self.observations and self.spoken else self._conversation.question
 
-    @cached_property
-    def own(self) -> NDArray[np.bool_]:
-        """For each message before the task, whether it is the user's own."""
-        return self._spoken[: max(self.task, 0)]
+def instructions(context: Context, messages: Classification, room: int) -> list[int]:
+    """What stays of the user's words when not all can: the opening message, and those that say that they last."""
+    typed = messages.among(Kind.TYPED)
+    standing = listed(typed & (context.features.cues & Cue.STANDING > 0))
+    opening = [index for index in context.conversation.indexes("u")[:1] if typed[index]]
+    chosen = []
+    for index in dict.fromkeys([*opening, *reversed(standing)]):
+        if messages.sizes[index] <= room:
+            room -= int(messages.sizes[index])
+            chosen.append(index)
+    return chosen
 
-    @cached_property
-    def examples(self) -> list[range]:
-        """Opening turns that show the model what to do. One alone may be chance, unless its form gives it away."""
-        opening = _OPENING_TURN.finditer(self._conversation.shape, self._conversation.head)
-        turns = list(takewhile(self._is_example, (range(*turn.span()) for turn in islice(opening, _MOST_EXAMPLES))))
-        return turns if len(turns) > 1 or any(map(self._is_formal, turns)) else []
 
-    def _is_example(self, turn: range) -> bool:
-        conversation, found, prompt, reply = self._conversation, self._features.cues, turn[0], turn[-1]
-        if self._is_formal(turn):
-            return True
-        if conversation.shape[prompt : turn.stop] != "ua" or prompt in self.observations:
-            return False
-        if self._announced and prompt < conversation.head + 2 * _ANNOUNCED_EXAMPLES:
-            return True
-        chatty = int(found[reply]) & ~int(found[prompt]) & (Cue.QUESTION | Cue.PERSONAL | Cue.THANKS)
-        return conversation.tokens[reply] <= 1.3 * conversation.tokens[prompt] + 10 and not chatty
+def _among_equals(context: Context, messages: Classification) -> bool:
+    typed = int(messages.sizes[messages.among(Kind.TYPED)].sum())
+    pasted = int(messages.sizes[messages.among(Kind.PASTE)].sum())
+    return typed > max(tuning.LEAST_ALLOWANCE / 2, tuning.TYPED_SHARE * (context.conversation.history - pasted))
 
-    def _is_formal(self, turn: range) -> bool:
-        messages, start = self._conversation.messages, self._conversation.head
-        prompt, reply = messages[turn[0]], messages[turn[-1]]
-        if prompt.name.startswith("example"):
-            return True
-        if len(turn) != 2 or reply.letter != "a" or self.observations:
-            return False
-        label, first = _LABEL.match(prompt.content), messages[start + 2 * (turn[0] == start)]
-        return bool(_DATA.match(reply.content) or (label and first.content.startswith(label[0])))
 
-    @cached_property
-    def _announced(self) -> bool:
-        """A brief system prompt, or the first message, speaks of examples."""
-        opening = [message.content for message in self._conversation.messages[: self._conversation.head + 1]]
-        return any(len(text) <= _ANNOUNCING and _ANNOUNCED.search(text.lower()) for text in opening)
+def _recent(context: Context, messages: Classification, care: float) -> int:
+    """The last turns, a few more if they are short, and the thread of brief follow-ups that leads up to them."""
+    conversation = context.conversation
+    start = conversation.question
+    size = 0
+    turns = 0
+    in_thread = True
+    while (earlier := conversation.shape.rfind("u", 0, max(start, 0))) >= 0:
+        turns += 1
+        if turns > tuning.RECENT_TURNS:
+            size += sum(conversation.tokens[earlier:start])
+            in_thread = in_thread and conversation.tokens[start] <= tuning.FOLLOW_UP
+            if size > max(context.policy.recent_tokens, care * tuning.WORK_IN_HAND if in_thread else 0):
+                break
+        start = earlier
+    return max(start, 0)
 
-    @cached_property
-    def plan(self) -> int | None:
-        """The agent's latest plan or to-do list."""
-        messages, found = self._conversation.messages, self._features.cues
-        for index in reversed(self._conversation.indexes("ac")):
-            message = messages[index]
-            if any(_PLAN_CALL.search(call.name) for call in message.calls) or _CHECKBOX.search(message.content):
-                return index
-            if found[index] & Cue.PLAN and _LIST.search(message.content):
-                return index
-        return None
 
-    def repeated(self) -> list[int]:
-        """Earlier results of repeated calls, where the new result may only point to one."""
-        conversation = self._conversation
-        if "t" not in conversation.shape[-2:]:
-            return []
-        rounds = conversation.indexes("c")
-        repeats = filter(self._may_point, rounds[-AGENT_ROUNDS:])
-        return [result for index in repeats for result in self._original(index, rounds)]
+def _foldable_turns(context: Context, messages: Classification, working: WorkingSet) -> Mask:
+    """A turn leaves its place whole or not at all. One with an attachment or a tool round in use stays."""
+    conversation = context.conversation
+    stays = ~messages.among(Kind.SYSTEM, Kind.CALL, *PROSE)
+    stays[[index for index in working.expired if working.expiry[index] < messages.now - tuning.FINISHED_AGE]] = False
+    stays[[index for index in messages.indexes(Kind.PASTE) if conversation.messages[index].attachments]] = True
+    turns = np.cumsum(messages.among(Kind.TYPED, Kind.PASTE))
+    foldable: Mask = np.bincount(turns, stays)[turns] == 0
+    return foldable & ~messages.among(Kind.SYSTEM)
 
-    def _may_point(self, call: int) -> bool:
-        """A brief result that says so. The newest is given the benefit of the doubt if it is a single line."""
-        conversation, results = self._conversation, self._conversation.block(call)[1:]
-        brief = [conversation.messages[i].content.strip() for i in results if conversation.tokens[i] <= _POINTER]
-        newest = results.stop == len(conversation)
-        return any(_POINTING.search(text) or (newest and "\n" not in text) for text in brief)
 
-    def _original(self, repeat: int, rounds: list[int]) -> range:
-        conversation = self._conversation
-        calls = set(conversation.messages[repeat].calls)
-        shortest = min((conversation.tokens[index] for index in conversation.block(repeat)[1:]), default=0)
-        for index in reversed(rounds):
-            if index < repeat and not calls.isdisjoint(conversation.messages[index].calls):
-                results = conversation.block(index)[1:]
-                if conversation.size(results) > 3 * shortest:
-                    return results
-        return range(0)
+def _newest_versions(messages: Classification, replies: list[int], care: float) -> list[int]:
+    """The newest code or table, and each reply that revises an earlier one and has not been revised in turn."""
+    earlier_lines: set[int] = set()
+    revisions = []
+    for index in replies:
+        lines = messages.traits[index].lines
+        if len(lines & earlier_lines) >= max(tuning.REVISED * len(lines), 2):
+            revisions.append(index)
+        earlier_lines |= lines
+    artefacts = (index for index in reversed(replies) if messages.traits[index].has_artefact)
+    room = care * tuning.WORK_IN_HAND / 2
+    later_lines: set[int] = set()
+    newest = []
+    for index in sorted({*revisions, *islice(artefacts, 1)}, reverse=True):
+        lines = messages.traits[index].lines
+        if len(lines & later_lines) < max(tuning.REVISED * len(lines), 1) and messages.sizes[index] <= room:
+            room -= messages.sizes[index]
+            newest.append(index)
+        later_lines |= lines
+    return newest

@@ -1,125 +1,126 @@
-"""Which earlier messages a question needs, most needed first."""
+"""Which of the messages that the model cannot see in full are wanted: by the question, or by the model itself."""
 
-from functools import cached_property
+from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gateway.policies.auto.bulky import Bulky
-from gateway.policies.auto.outline import Outline
-from gateway.policies.auto.standing import Standing
-from gateway.policies.auto.want import Want
+from gateway.conversation import Ask
+from gateway.policies.auto import tuning
+from gateway.policies.auto.classify import Mask, listed
 from gateway.policies.base import Context
-from gateway.search.cues import Cue
-from gateway.search.features import Question
-from gateway.search.question import asking_share, asks_for_compaction, is_about_everything, only_thanks
-from gateway.search.ranker import Scores
+from gateway.search.cues import Cue, cues
+from gateway.search.question import asking_share
+from gateway.search.ranker import Relevance, Scores
 
-# A message is recalled while its chance of being needed, for each of its tokens, is above this.
-WORTH = 7e-6
-# In a prefix that is being held, a recalled token is paid for again on later turns, so it must be worth more.
-HELD_WORTH = 1e-5
-# How likely a message is to need old history at all: an agent's task, a statement, and one that points back.
-TASK_NEED = 0.005
-IDLE_NEED = 0.02
-POINTING_NEED = 0.1
-# A question with several parts may recall this much more.
-SEVERAL = 1.25
-# What an agent recalled for a task that does not point back is let go once this many messages have followed it.
-_TASK_FRESH = 12
-# So many of the best messages are checked for a correction, and so many of those for one that does not say so.
-_FACTS_CHECKED, _FACTS_TRACED = 10, 2
-_BRIEF_PREFERENCE = 40
-_GOLDEN = 0.618033988749895
+# Ranking by the token never reaches a message longer than this. It comes back by its fit, or as a label.
+LONG = 120
+_LABEL = 20
+# So many turns by rank come before the long messages.
+_FIRST_TURNS = 3
 
 
-class Needs:
-    """Of the newest request, whatever has been forwarded before it. `room` is the most that can be recalled."""
-
-    def __init__(self, context: Context, room: int) -> None:
-        self._context, self._conversation, self._features, self._room = (
-            context,
-            context.conversation,
-            context.features,
-            room,
-        )
-        self.outline = Outline(context.conversation, context.features)
-        self.standing = Standing(context, self.outline)
-        self._stop = context.conversation.question
-        self._asked = self._conversation.head < self._stop == self.outline.task
-        self.scores: Scores | tuple[()] = ()
-
-    @cached_property
-    def _cues(self) -> int:
-        return self._features.questions[0].cues | self._features.questions[-1].cues
-
-    @cached_property
-    def everything(self) -> bool:
-        """The question is about the conversation as a whole."""
-        if not (self._asked and self._features.cues[self._stop] & (Cue.OVERVIEW | Cue.CONVERSATION)):
-            return False
-        question, text = self._features.questions[0], self._conversation.messages[self._stop].content
-        return is_about_everything(question.words, question.cues) or asks_for_compaction(text)
-
-    @cached_property
-    def need(self) -> float:
-        """How likely the newest user message is to need anything older than the last few turns."""
-        if not self._asked:
-            return 0.0
-        newest, keys = self._features.questions[0], self._conversation.keys
-        if only_thanks(newest.words, newest.cues):
-            return 0.0
-        if self.outline.is_agent and not self._cues & (Cue.QUESTION | Cue.RECALLING):
-            # A harness nudges its agent with the same words each time.
-            fresh = len(keys) - self._stop <= _TASK_FRESH and keys.index(keys[self._stop]) == self._stop
-            return TASK_NEED * fresh
-        need = max(map(_need, self._features.questions))
-        return (
-            min(need, POINTING_NEED) if newest.cues & Cue.THANKS and newest.leans_back and not _asks(newest) else need
-        )
-
-    @cached_property
-    def repeated(self) -> list[Want]:
-        return list(map(Want, self.outline.repeated()))
-
-    @cached_property
-    def wants(self) -> list[Want]:
-        if self.everything:
-            return self._widest_cover()
-        if not self.need:
-            return self.repeated
-        self.scores = self._features.relevance.odds
-        ranked, bulky = self._ranked(), Bulky(self._context, self.outline, self._cues, self.need >= POINTING_NEED)
-        return [*self.repeated, *bulky.attachments(), *ranked[:3], *bulky.texts(self._room), *ranked[3:]]
-
-    def _ranked(self) -> list[Want]:
-        """By the chance of being needed, for each token."""
-        index, odds = self._features.index, self._features.relevance.odds[: self._stop]
-        found, sizes = index.cues[: self._stop], index.sizes[: self._stop]
-        # A preference bears on a request that never points back at it.
-        stated = found & (Cue.PREFERENCE | Cue.QUESTION | Cue.USER) == Cue.PREFERENCE | Cue.USER
-        worth = np.where(stated & (sizes < _BRIEF_PREFERENCE), 1, self.need) / (1 + np.exp(-odds)) / sizes
-        facts = np.argsort(-odds)[:_FACTS_CHECKED].tolist()
-        for correction, fact in self.standing.corrections(facts, facts[:_FACTS_TRACED]):
-            worth[correction] = max(worth[correction], worth[fact] * 1.01)
-        limit = self._context.policy.recall_tokens * (SEVERAL if self._cues & Cue.SEVERAL else 1)
-        order = np.argsort(-worth)
-        order = order[
-            (np.cumsum(sizes[order]) <= min(limit, 2 * self._room))
-            & (worth[order] >= (WORTH if self._context.ledger.cold else HELD_WORTH))
-        ]
-        return list(map(Want, order.tolist()))
-
-    def _widest_cover(self) -> list[Want]:
-        """Every message, in an order that spreads any number of them over the conversation: short ones sooner."""
-        spread = np.arange(len(self._conversation)) * _GOLDEN % 1
-        cost = np.array(self._conversation.tokens) * np.where(self._features.cues & Cue.USER, 0.3, 1)
-        return list(map(Want, np.argsort((spread + 0.1) * cost).tolist()))
+def need(words: str) -> float:
+    """How likely a user's message is to need old history, from 0 to 1."""
+    if cues(words) & (Cue.RECALLING | Cue.SUMMARY):
+        return max(asking_share(words) ** 3, 5 * tuning.STATEMENT_NEED)
+    return max(asking_share(words) ** 3, tuning.STATEMENT_NEED)
 
 
-def _asks(question: Question) -> bool:
-    return bool(question.cues & (Cue.QUESTION | Cue.REQUEST))
+def recall_allowance(context: Context, usual: int, care: float) -> int:
+    if context.policy.recall_tokens:
+        return context.policy.recall_tokens
+    is_summary = cues(context.features.queries[0]) & Cue.SUMMARY
+    return int(max(usual, tuning.LEAST_RECALL) * care * (tuning.SUMMARY_FACTOR if is_summary else 1))
 
 
-def _need(question: Question) -> float:
-    least = POINTING_NEED if question.cues & (Cue.RECALLING | Cue.DOCUMENT) else IDLE_NEED
-    return max(asking_share(question.words) ** 3, least)
+def ranked(context: Context, hidden: Mask, allowance: int, care: float, held: bool) -> Iterator[list[int]]:
+    """Groups of `hidden` messages, most needed first: whole turns, so that a question comes with its answer.
+
+    A long message leads its own group. Elsewhere it is there to be labelled.
+    """
+    conversation = context.conversation
+    relevance = context.features.relevance
+    sizes = np.array(conversation.tokens)
+    starts = np.array([0, *conversation.starts[1:], len(conversation)])
+    turn_of = np.arange(len(starts) - 1).repeat(np.diff(starts))
+    turns = _turns_by_worth(context, relevance, turn_of, hidden, sizes, allowance, care, held)
+    bounds = starts.tolist()
+    is_hidden = hidden.tolist()
+
+    def members(turn: int) -> list[int]:
+        return [index for index in range(bounds[turn], bounds[turn + 1]) if is_hidden[index]]
+
+    def with_short_first(turn: int) -> list[int]:
+        return sorted(members(turn), key=conversation.tokens.__getitem__)
+
+    yield from map(with_short_first, turns[:_FIRST_TURNS])
+    for index in _by_fit(context, relevance, hidden & (sizes > tuning.SHORT_REPLY), care, held):
+        yield [index, *(other for other in members(turn_of[index]) if other != index)]
+    yield from map(with_short_first, turns[_FIRST_TURNS:])
+
+
+def _turns_by_worth(
+    context: Context,
+    relevance: Relevance,
+    turn_of: NDArray[np.intp],
+    hidden: Mask,
+    sizes: NDArray[np.intp],
+    allowance: int,
+    care: float,
+    held: bool,
+) -> list[int]:
+    short = hidden & (sizes <= LONG)
+    chances = np.bincount(turn_of, short / (1 + np.exp(-relevance.odds)))
+    costs = np.bincount(turn_of, np.where(short, sizes, _LABEL * hidden))
+    worth = chances / np.maximum(costs, 1)
+    least = tuning.HELD_WORTH / need(context.features.queries[0]) if held else tuning.WORTH
+    order = np.argsort(-worth)
+    chosen: list[int] = order[(worth[order] >= least / care) & (np.cumsum(costs[order]) <= 1.2 * allowance)].tolist()
+    return chosen
+
+
+def _by_fit(context: Context, relevance: Relevance, among: Mask, care: float, held: bool) -> list[int]:
+    fit = _fit(relevance)
+    # An answer need not repeat the words of what it answers.
+    follows = np.frombuffer(context.conversation.shape.encode(), np.uint8)[1:] != ord("u")
+    fit[1:] = np.maximum(fit[1:], 0.95 * fit[:-1] * follows)
+    found = cues(context.features.queries[0])
+    least = tuning.FIT
+    if held and not found & Cue.SUMMARY:
+        least = tuning.RECALLING_FIT if found & Cue.RECALLING else tuning.HELD_FIT
+    candidates = listed(among & (fit >= least / care**0.25))
+    return sorted(candidates, key=lambda index: (-fit[index], -index))
+
+
+def _fit(relevance: Relevance) -> Scores:
+    coverage = relevance.coverage / max(relevance.coverage.max(), tuning.FAIR_COVERAGE)
+    fit: Scores = coverage + relevance.match.clip(0) / max(relevance.match.max(), tuning.FAIR_MATCH)
+    return fit
+
+
+def asked_for(context: Context, ask: Ask, whole: set[int]) -> list[int]:
+    """The messages that the model means, less those that it has `whole`. Numbers that do not exist mean nothing."""
+    conversation = context.conversation
+    numbers = [index for span in ask.ranges for index in range(max(span.start, 0), min(span.stop, len(conversation)))]
+    if ask.words:
+        numbers += _found(context, ask.words, whole)
+    for index in [index for index in numbers if conversation.shape[index] == "c"]:
+        numbers += conversation.block(index)
+    return [index for index in dict.fromkeys(numbers) if index not in whole]
+
+
+def _found(context: Context, words: str, whole: set[int]) -> list[int]:
+    """Those that have the words as they are spelt, then those that rank best, each with its question or its answer."""
+    conversation = context.conversation
+    fit = _fit(context.features.search(words))
+    hidden = [index for index in np.argsort(-fit).tolist() if index not in whole]
+    texts = [conversation.messages[index].text.lower() for index in hidden]
+    phrase = words.lower().strip(" \"'`")
+    terms = [term.strip("\"'`,") for term in phrase.split()]
+    literal = [index for index, text in zip(hidden, texts, strict=True) if phrase in text]
+    literal += [index for index, text in zip(hidden, texts, strict=True) if all(term in text for term in terms)]
+    hits = [*list(dict.fromkeys(literal))[: 2 * tuning.SEARCH_HITS], *hidden[: tuning.SEARCH_HITS]]
+    partners = [index + 1 for index in hits if conversation.shape[index : index + 2] == "ua"]
+    partners += [index - 1 for index in hits if conversation.shape[index - 1 : index + 1] == "ua"]
+    return [*hits, *partners]

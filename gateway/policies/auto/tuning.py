@@ -1,0 +1,90 @@
+"""Every threshold of `auto`. Sizes are in tokens, and ages in requests.
+
+Those that were measured name their suite (docs/benchmarks.md), of which only the tuning half was used.
+"""
+
+# Kinds of message.
+
+# A longer user message holds something pasted. People's own messages in LongMemEval and LoCoMo are under this.
+PASTE = 150
+# A reply up to this size stays whole, since its label would take a third as much.
+SHORT_REPLY = 60
+# A result up to this size stays whole, since its stub would take a third as much.
+SHORT_RESULT = 250
+# A call above this size carries content, such as an edit or a new file.
+BULKY_CALL = 150
+# A line shorter than this many characters says nothing about where it came from.
+TELLING_LINE = 20
+
+# The outline.
+
+# Outline and recall share this much of the history, or the least allowance if that is more.
+OUTLINE_SHARE = 0.24
+LEAST_ALLOWANCE = 4000
+# A user who types more than this share of the prose is talking to an equal, and cannot be listed in full. The share is
+# 0.12 to 0.16 in LongMemEval, and about 0.5 in LoCoMo.
+TYPED_SHARE = 0.4
+# Replies are abridged only if they are this share of the history. In agents' sessions all prose is under 0.1.
+REPLY_SHARE = 0.15
+RECENT_TURNS = 2
+# A user message up to this size goes on with the work in hand, of which so many tokens stay (situations).
+FOLLOW_UP = 24
+WORK_IN_HAND = 3000
+# A reply is a revision if this share of its sentences stood in an earlier reply.
+REVISED = 0.4
+# Standing instructions take at most this share of the allowance, where the user's words cannot all stay.
+STANDING_SHARE = 0.12
+
+# Recall.
+
+# It gets this much, however much the outline takes (LongMemEval).
+LEAST_RECALL = 2500
+# A turn is recalled while its chance of being needed, for each token, is above this. In a held prefix each recalled
+# token is written to the cache and read on every later turn, so it must be worth more (LoCoMo).
+WORTH = 2e-6
+HELD_WORTH = 1e-5
+# How likely a statement is to need old history, where a question has 1.
+STATEMENT_NEED = 0.02
+# A long message's fit is its coverage of the question plus its match, each as a share of the best message's. These
+# are the least fits that bring it back (LongMemEval, situations).
+FIT = 0.9
+HELD_FIT = 1.8
+RECALLING_FIT = 1.3
+# Where nothing matches better than this, the best of a bad lot does not set the standard.
+FAIR_COVERAGE = 0.25
+FAIR_MATCH = 5.0
+# A request for a summary of some subject may recall this many times as much.
+SUMMARY_FACTOR = 3
+# A model's search words bring back this many messages that contain them, and as many by rank.
+SEARCH_HITS = 3
+
+# The working set (sessions).
+
+# Results are left alone in a shorter history. Published live runs succeed with this much, and fail at a quarter of it.
+AGENT_HISTORY = 32_000
+# How long a bulky result stays: after it came, after the last mention of its file, and after the file's last edit.
+RESULT_AGE = 10
+FILE_AGE = 10
+EDITED_FILE_AGE = 40
+# A tool that was called no more often than this is not bulk reading, and its results may not be had again.
+RARE_TOOL = 2
+# A later result of the same file repeats an earlier one if it has this share of its lines.
+REPEATED = 0.8
+# A task counts as long finished after this many requests.
+FINISHED_AGE = 40
+
+# Economics.
+
+# A cut must drop this share of the request, and this many tokens.
+LEAST_SAVING_SHARE = 0.1
+LEAST_SAVING = 2000
+# A cut is paid for from savings already made, plus this share of what the conversation would have cost.
+ADVANCE = 0.04
+# The cost rule is applied again once the conversation has grown by this much.
+REVIEW_EVERY = 1000
+# When the limit forces a cut of a cached conversation, this share of the room is left for the turns to come.
+HEADROOM = 0.15
+
+# Care multiplies what is kept. It rises by this much where the model cannot ask, and for each time that it has asked.
+CARE_STEP = 0.5
+MOST_CARE = 3.0
