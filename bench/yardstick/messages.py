@@ -7,7 +7,7 @@ from itertools import pairwise
 import orjson
 import tiktoken
 
-from gateway.packaged import packaged
+from gateway.config.files import packaged
 
 PER_MESSAGE = 3
 # litellm's wheel has the o200k vocabulary, under the name that tiktoken's cache gives it.

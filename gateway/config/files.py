@@ -1,8 +1,9 @@
-"""Reading a YAML file into a checked value, with errors that name the file, the key and a fix."""
+"""Finding shipped files, and reading YAML into checked values with errors that name the file, the key and a fix."""
 
 import difflib
 import re
 from collections.abc import Iterable, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -16,10 +17,17 @@ _PACKAGE = Path(__file__).parent.parent
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
 
 _COUNTS = {"": 1, "k": 10**3, "m": 10**6}
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "day": 86400, "days": 86400}
 _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 # Not 128.000, which is a thousand times more in much of the world.
-_QUANTITY = re.compile(r"\s*(?![1-9]\d{0,2}\.\d{3}\s*$)(\d{1,3}(?:[,_\s]\d{3})+|\d+(?:\.\d+)?)\s*([a-z]*)\s*")
+_AMBIGUOUS = r"[1-9]\d{0,2}\.\d{3}\s*$"
+_NUMBER = r"\d{1,3}(?:[,_\s]\d{3})+|\d+(?:\.\d+)?"
+_QUANTITY = re.compile(rf"\s*(?!{_AMBIGUOUS})(?P<number>{_NUMBER})\s*(?P<unit>[a-z]*)\s*")
+# What YAML makes of \b, \_ and the like between double quotes. Tabs and line breaks mean the same to a pattern.
+_ESCAPED = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\xa0\u2028\u2029]")
+_USE_SINGLE_QUOTES = "Between double quotes YAML reads a backslash itself. Use single quotes, as in '\\bORDER\\b'."
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
+_USE_PLAIN_SPACES = "The file has non-breaking spaces, as text from a web page does. Replace them with plain ones."
 # For pydantic's kinds of error whose own words speak of Python.
 _PROBLEMS = {
     "missing": "this key is required; add it",
@@ -29,18 +37,51 @@ _PROBLEMS = {
 }
 
 
-def _quantity(value: object, units: Mapping[str, float], example: str) -> object:
-    if not isinstance(value, str):
-        return value
-    found = _QUANTITY.fullmatch(value.lower())
-    if not found or found[2] not in units:
+def packaged(package: str, *path: str) -> Path:
+    """A data file of another package, found without importing it: that is slow, and has side effects."""
+    spec = find_spec(package)
+    if spec is None or spec.origin is None:
+        raise ConfigError(f"The package {package} is missing. Reinstall winnow-gateway.")
+    return Path(spec.origin).parent.joinpath(*path)
+
+
+def _split(text: str, units: Mapping[str, float], example: str) -> tuple[float, str]:
+    """The amount in the smallest unit, and the unit that it was written in."""
+    found = _QUANTITY.fullmatch(text.lower())
+    if not found or found["unit"] not in units:
         raise ValueError(f"expected a value such as {example}")
-    return round(float(re.sub(r"[,_\s]", "", found[1])) * units[found[2]], 6)
+    number = float(re.sub(r"[,_\s]", "", found["number"]))
+    return round(number * units[found["unit"]], 6), found["unit"]
 
 
 def count(value: object) -> object:
     """`128k` is 128,000: of its two readings, the one that cannot overrun a window."""
-    return _quantity(value, _COUNTS, "8192 or 128k")
+    return _split(value, _COUNTS, "8192 or 128k")[0] if isinstance(value, str) else value
+
+
+def _seconds(value: object) -> object:
+    return _split(value, _SECONDS, "300, 5m or 1h")[0] if isinstance(value, str) else value
+
+
+def _lifetime(value: object) -> object:
+    """What is older gets deleted, so nothing that may mean days or months is taken for seconds or minutes."""
+    if not isinstance(value, str):
+        return value
+    seconds, unit = _split(value, _SECONDS, "90d or 12h")
+    if unit == "m":
+        raise ValueError(f"'{value}' could mean minutes or months; write days, as in 180d, or minutes, as in 6min")
+    if not unit and seconds < _SECONDS["d"]:
+        raise ValueError(f"'{value}' has no unit, and could mean seconds or days; write {value}d for days")
+    return seconds
+
+
+def _size(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    size, unit = _split(value, _BYTES, "500MB or 2GiB")
+    if not unit and size < _BYTES["mb"]:
+        raise ValueError(f"'{value}' has no unit, and could mean bytes or megabytes; write {value}MB for megabytes")
+    return size
 
 
 def _word(value: object) -> object:
@@ -48,8 +89,9 @@ def _word(value: object) -> object:
 
 
 Tokens = Annotated[int, BeforeValidator(count), Field(gt=0)]
-Seconds = Annotated[float, BeforeValidator(lambda v: _quantity(v, _SECONDS, "300, 5m or 1h")), Field(gt=0)]
-Size = Annotated[int, BeforeValidator(lambda v: _quantity(v, _BYTES, "500MB or 2GiB")), Field(gt=0)]
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
+Lifetime = Annotated[float, BeforeValidator(_lifetime), Field(gt=0)]
+Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
 AnyCase = BeforeValidator(_word)
 
 _TOKENS = TypeAdapter(Tokens)
@@ -98,11 +140,20 @@ class _Loader(yaml.SafeLoader):
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """PyYAML lets the second of two equal keys win in silence."""
-        node, seen = super().compose_mapping_node(anchor), set()
+        node = super().compose_mapping_node(anchor)
+        seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
                 raise _GivenTwice(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
+        return node
+
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        node = super().compose_scalar_node(anchor)
+        found = _ESCAPED.search(node.value) if node.style == '"' else None
+        if found:
+            problem = f"a value holds the invisible character U+{ord(found[0]):04X}"
+            raise _Escaped(problem=problem, problem_mark=node.start_mark)
         return node
 
 
@@ -110,28 +161,39 @@ class _GivenTwice(yaml.MarkedYAMLError):
     pass
 
 
+class _Escaped(yaml.MarkedYAMLError):
+    pass
+
+
 S = TypeVar("S", bound=Section)
 
 
 def read(path: Path, section: type[S]) -> S:
-    if (value := _parse(path)) is None:
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    value = _parse(path, source)
+    if value is None:
         raise ConfigError(f"{path}: the file is empty")
     try:
         return section.model_validate(value)
     except ValidationError as error:
-        raise ConfigError("\n".join(f"{path}: {_problem(details)}" for details in error.errors())) from None
+        problems = [_problem(details) for details in error.errors()]
+        if _NO_BREAK_SPACE in source:
+            problems.append(_USE_PLAIN_SPACES)
+        raise ConfigError("\n".join(f"{path}: {problem}" for problem in problems)) from None
 
 
-def _parse(path: Path) -> object:
+def _parse(path: Path, source: bytes) -> object:
     try:
-        source = path.read_bytes()
         return yaml.load(source, _Loader)
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{path}{line}: {error.problem}. {_hint(error, source)}") from None
-    except yaml.YAMLError:
+    except yaml.reader.ReaderError as error:
+        if error.encoding == "unicode":
+            raise ConfigError(f"{path}: it holds the control character U+{error.character:04X}. Remove it.") from None
         raise ConfigError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
         raise ConfigError(f"{path}: it is nested too deeply") from None
@@ -140,10 +202,12 @@ def _parse(path: Path) -> object:
 def _hint(error: yaml.MarkedYAMLError, source: bytes) -> str:
     if isinstance(error, _GivenTwice):
         return "Remove one."
+    if isinstance(error, _Escaped) or "escape" in str(error.problem):
+        return _USE_SINGLE_QUOTES
     if b"```" in source:
         return "Remove the ``` lines around it."
-    if "\N{NO-BREAK SPACE}".encode() in source:
-        return "The file has non-breaking spaces, as text copied from a web page does. Replace them with plain ones."
+    if _NO_BREAK_SPACE in source:
+        return _USE_PLAIN_SPACES
     return "Check the indentation (spaces, not tabs), and quote a name that starts with *."
 
 

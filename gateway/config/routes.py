@@ -10,6 +10,8 @@ from pydantic import AfterValidator, Field, model_validator
 from gateway.config.files import AnyCase, Seconds, Section, Tokens
 
 DEMO = "demo"
+# No model costs less for a million input tokens, and none costs more for one.
+_LEAST_PRICE = 0.001
 # litellm signs in to these with what it finds on the machine: a cloud role, a profile, a stored login.
 _AMBIENT = ("bedrock", "sagemaker", "aws_", "vertex_ai", "anthropic_google", "github_copilot", "chatgpt", "oci", "sap")
 
@@ -29,10 +31,16 @@ def _variable(name: str) -> str:
     return name
 
 
+def _per_million(price: float) -> float:
+    if 0 < price < _LEAST_PRICE:
+        raise ValueError(f"this looks like a price per token; give dollars per million tokens, here {price * 1e6:g}")
+    return price
+
+
 class Price(Section):
     """Dollars per million tokens. Without `cache_read` the model has no prompt cache."""
 
-    input: float = Field(ge=0)
+    input: Annotated[float, AfterValidator(_per_million)] = Field(ge=0)
     output: float | None = Field(None, ge=0)
     cache_read: float | None = Field(None, ge=0)
     cache_write: float | None = Field(None, ge=0)
@@ -70,7 +78,8 @@ class Route(Section):
         """This route with its gaps filled. One that names its own host inherits no host, and no key meant for one."""
         own = {key: getattr(self, key) for key in self.model_fields_set}
         destination = (self.base_url, self.provider)
-        if any(destination) and any(default := (defaults.base_url, defaults.provider)) and destination != default:
+        default = (defaults.base_url, defaults.provider)
+        if any(destination) and any(default) and destination != default:
             own = {"base_url": None, "provider": None, "api_key_env": None, **own}
         return defaults.model_copy(update=own)
 
@@ -92,7 +101,8 @@ def matcher(pattern: str) -> re.Pattern[str]:
 def resolve(routes: Mapping[str, Route], name: str) -> Target | None:
     """An exact name comes before the first matching glob."""
     for pattern in [name] if name in routes else routes:
-        route, found = routes[pattern], matcher(pattern).fullmatch(name)
+        route = routes[pattern]
+        found = matcher(pattern).fullmatch(name)
         if found and not (route.exclude and matcher(route.exclude).fullmatch(name)):
             matched = found[1] if found.groups() else name
             model = route.upstream_model.replace("*", matched) if route.upstream_model else name

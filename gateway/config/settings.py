@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import parse_qsl
 
 import platformdirs
 from pydantic import AfterValidator, Field
 
-from gateway.config.files import SHIPPED, AnyCase, Seconds, Section, Size, read, suggest
+from gateway.config.files import SHIPPED, AnyCase, Lifetime, Section, Size, read, suggest
 from gateway.config.keys import Keys, admin_key, client_keys
 from gateway.config.policy import Policy, built_in, load_policy
 from gateway.config.routes import Route, Target, resolve
@@ -22,7 +23,7 @@ class AuditSettings(Section):
     output: Annotated[Literal["files", "stdout", "both"], AnyCase] = "files"
     console: bool = True
     """One readable line a request, on standard error."""
-    retention: Seconds = 90 * 86_400
+    retention: Lifetime = 90 * 86_400
     max_size: Size = 2 * 10**9
     """Of all the files together. The oldest go first."""
     store_text: bool | Annotated[Literal["full"], AnyCase] = False
@@ -39,6 +40,8 @@ def _redis_url(url: str) -> str:
     url = scheme.lower().replace("valkey", "redis") + separator + rest
     if not _REDIS_URL.fullmatch(url):
         raise ValueError("expected a URL such as redis://127.0.0.1:6379/0, with any password percent-encoded")
+    if not re.fullmatch(r"\d*\.?\d+", dict(parse_qsl(url.partition("?")[2])).get("socket_timeout", "1")):
+        raise ValueError("`socket_timeout` is a number of seconds, such as 2")
     return url
 
 
@@ -94,7 +97,8 @@ class Config:
         return lru_cache(1024)(partial(resolve, self.routes))
 
     def target(self, model: str) -> Target:
-        if len(model) <= MAX_MODEL_NAME and (target := self._resolve(model)):
+        target = self._resolve(model) if len(model) <= MAX_MODEL_NAME else None
+        if target:
             return target
         raise UnknownModel(
             f"Winnow has no route for the model {model[:MAX_MODEL_NAME]!r}. Add it under `models:` in "
@@ -111,8 +115,8 @@ class Config:
 
 def home() -> Path:
     """Where caches and the audit log live."""
-    # diskcache expands variables in the path that it is given, so everything else must too.
-    return Path(os.path.expandvars(os.environ.get("WINNOW_HOME") or platformdirs.user_data_dir("winnow"))).expanduser()
+    folder = os.environ.get("WINNOW_HOME") or platformdirs.user_data_dir("winnow")
+    return Path(os.path.expandvars(folder)).expanduser()
 
 
 def read_routes(path: Path) -> dict[str, Route]:
@@ -121,10 +125,16 @@ def read_routes(path: Path) -> dict[str, Route]:
     return {name: route.over(file.defaults) for name, route in file.models.items()}
 
 
+def _default_path() -> Path:
+    if named := os.environ.get("WINNOW_CONFIG"):
+        return Path(named)
+    local = Path("config.yaml")
+    return local if local.is_file() else SHIPPED / local
+
+
 def load_config(path: Path | None = None) -> Config:
     """From `path`, else $WINNOW_CONFIG, else ./config.yaml, else the shipped file."""
-    local = Path("config.yaml")
-    path = path or Path(os.environ.get("WINNOW_CONFIG") or (local if local.is_file() else SHIPPED / local))
+    path = path or _default_path()
     file = read(path, _File)
     policies = {name: load_policy(name, path.parent) for name in built_in()}
 
@@ -145,5 +155,6 @@ def load_config(path: Path | None = None) -> Config:
         key = f"models.{name}.policy" if "policy" in own.model_fields_set else "defaults.policy"
         routes[name] = route.model_copy(update={"policy": admit(route.policy, key)})
     defaults = file.defaults.model_copy(update={"policy": admit(file.defaults.policy, "defaults.policy")})
-    in_use = frozenset([*(r.policy for r in routes.values()), *(admit(name, "policies") for name in file.policies)])
+    listed = [admit(reference, "policies") for reference in file.policies]
+    in_use = frozenset([*listed, *(route.policy for route in routes.values())])
     return Config(path, defaults, routes, policies, in_use, file.store, file.audit)

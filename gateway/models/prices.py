@@ -6,8 +6,8 @@ from itertools import product
 
 import msgspec
 
+from gateway.config.files import packaged
 from gateway.models.model import Rate
-from gateway.packaged import packaged
 
 # OpenAI names a fine-tuned model ft:BASE:ORGANISATION:SUFFIX:ID.
 _FINE_TUNED = re.compile(r"^(ft:[^:]+):.*")

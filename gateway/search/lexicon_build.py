@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
-from gateway.packaged import packaged
+from gateway.config.files import packaged
 from gateway.search.lexicon import DIMENSIONS, NO_TERM, Lexicon
 from gateway.search.tokens import encoding
 

@@ -13,8 +13,8 @@ import tiktoken
 from numpy.typing import NDArray
 
 from gateway import cancellation, jsonio
+from gateway.config.files import packaged
 from gateway.conversation import Message
-from gateway.packaged import packaged
 
 PER_MESSAGE = 3
 PER_REPLY = 3

@@ -88,6 +88,15 @@ def test_a_merged_key_may_be_overridden(load):
         (route("price: 2.5"), "models.m.price: expected `key: value` lines"),
         (route("price: {cache_read: 1}"), "models.m.price.input: this key is required"),
         (route("price: {input: nan}"), "models.m.price.input: should be a finite number"),
+        (route("price: {input: 3e-6}"), "models.m.price.input: this looks like a price per token; give dollars per"),
+        (route("") + "audit: {retention: 6m}", "audit.retention: '6m' could mean minutes or months; write days"),
+        (route("") + "audit: {retention: 6 M}", "could mean minutes or months"),
+        (route("") + "audit: {retention: 90}", "audit.retention: '90' has no unit, and could mean seconds or days"),
+        (route("") + "audit: {max_size: 500}", "audit.max_size: '500' has no unit, and could mean bytes or mega"),
+        (route("") + "store: {max_size: 2}", "store.max_size: '2' has no unit"),
+        (route("") + "store: {redis_url: 'redis://a?socket_timeout=2s'}", "`socket_timeout` is a number of seconds"),
+        (route(r'policy: "teams\billing.yaml"'), "line 4: a value holds the invisible character U+0008. Between"),
+        (route("exclude: a\x1bb"), "it holds the control character U+001B"),
         (route("Base_URL: http://127.0.0.1:8/v1"), "models.m: a key is given twice"),
         (route("base_url: http://127.0.0.1:8/v1"), "line 4: 'base_url' is given twice. Remove one."),
         (route("") + "policies: acm", "policies: expected a list"),
@@ -103,6 +112,7 @@ def test_a_merged_key_may_be_overridden(load):
         ("models:\n  *-mini: {}", "quote a name that starts with *"),
         (f"```yaml\n{CLEAN}```", "Remove the ``` lines"),
         (CLEAN.replace("base_url: ", "base_url:\xa0"), "non-breaking spaces"),
+        (route("") + "defaults:\n  policy:\xa0auto", "non-breaking spaces"),
         (CLEAN.encode("cp1252"), "Save it as UTF-8"),
         ("[" * 5000, "nested too deeply"),
         ("models: !!python/name:os.getcwd", "could not determine a constructor"),
@@ -114,6 +124,29 @@ def test_a_mistake_in_the_configuration_is_reported_with_the_file_the_key_and_a_
         load(text)
     assert str(raised.value).startswith(str(tmp_path / "config.yaml"))
     assert message in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        ("retention", "90d", 90 * 86_400),
+        ("retention", "30 days", 30 * 86_400),
+        ("retention", "6min", 360),
+        ("retention", "2592000", 30 * 86_400),
+        ("max_size", "500 MB", 500 * 10**6),
+        ("max_size", "2000000000", 2 * 10**9),
+    ],
+)
+def test_a_limit_on_the_audit_log_that_has_one_reading_is_taken(load, key, written, value):
+    assert getattr(load(route("") + f"audit:\n  {key}: {written}").audit, key) == value
+
+
+@pytest.mark.parametrize("pattern", [r"\bORDER\b", r"ORDER\_ID", r"ORDER-\d+", r"(a)\0"])
+def test_a_pattern_that_double_quotes_would_change_is_refused_and_single_quotes_keep_it(load, pattern):
+    with pytest.raises(ConfigError, match=r"mine\.yaml, line 2: .*Use single quotes"):
+        load(route("policy: mine.yaml"), mine=f'pin:\n  patterns: ["{pattern}"]')
+    config = load(route("policy: mine.yaml"), mine=f"pin:\n  patterns: ['{pattern}']")
+    assert config.policy("mine").pin.patterns[0].pattern == pattern
 
 
 def test_mistakes_in_several_keys_are_reported_together(load):

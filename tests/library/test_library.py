@@ -17,7 +17,7 @@ import openai
 import pytest
 
 import winnow
-from gateway.packaged import packaged
+from gateway.config.files import packaged
 from gateway.search import tokens
 from tests.conversations import FACT, QUESTION, agent_run, assistant, chat, user
 from tests.standins.anthropic import claude_upstream, text, thought
