@@ -16,7 +16,8 @@ import yaml
 from bench import peers
 from bench.peers import row, table
 from bench.suites import read_suite
-from bench.traffic import DIRECT, traffic, turns, unseen
+from bench.traffic import traffic, turns, unseen
+from bench.yardstick import DIRECT, GATEWAY_CONFIG
 from tests.stores import running_redis
 from tests.wire.formats import APIS, as_api, encoded
 
@@ -39,10 +40,10 @@ def chinese(count):
     ]
 
 
-def cases(shared):
+def cases(suites):
     """Each kind of input, small and large: its successive message lists."""
-    chats = [read_suite(shared, name) for name in ("locomo", "longmemeval")]
-    runs = sorted((run["messages"] for run in read_suite(shared, "coding-agents")), key=lambda run: len(str(run)))
+    chats = [read_suite(suites, name) for name in ("locomo", "longmemeval")]
+    runs = sorted((run["messages"] for run in read_suite(suites, "coding-agents")), key=lambda run: len(str(run)))
     questions = [[probe["question"] for each in suite[::-1] for probe in each["probes"]][:TURNS] for suite in chats]
     asked = [f"我之前说的{a}和{b}是什么时候？" for a, b in zip(WORDS, WORDS[3:], strict=False)][:TURNS]
 
@@ -70,17 +71,17 @@ async def measure(client, name, peer, make, api="chat", model="cached", **header
 
 async def main():
     args = peers.parser(__doc__).parse_args()
-    inputs = cases(args.shared)
-    config = yaml.safe_load((args.shared / "yardstick" / "config.yaml").read_text())
+    inputs = cases(args.suites)
+    config = yaml.safe_load(GATEWAY_CONFIG.read_text())
     config["models"]["translated"] = {"provider": "mistral", "base_url": DIRECT, **config["models"]["cached"]}
     table("path", "small: kB", "next turn", "unseen", "large: kB", "next turn", "unseen")
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (home / "config.yaml").write_text(yaml.safe_dump(config))
         async with traffic() as client:
-            with peers.floor(args.shared) as peer:
+            with peers.floor() as peer:
                 await measure(client, "the floor", peer, inputs["chat"])
-            with peers.gateway(args.shared, home, home / "config.yaml") as peer:
+            with peers.gateway(home, home / "config.yaml") as peer:
                 await client.seconds(peer.url, encoded({"model": "translated", "messages": inputs["chat"](0)[0]}))
                 for policy in ("auto", "dycp", "acm", "recent", "off"):
                     await measure(client, f"`{policy}`", peer, inputs["chat"], **{"x-winnow-policy": policy})
@@ -90,7 +91,7 @@ async def main():
                 await measure(client, "agent run, no prompt cache", peer, inputs["agent"], model="flat")
                 await measure(client, "Chinese", peer, inputs["Chinese"])
                 await measure(client, "through litellm", peer, inputs["chat"], model="translated")
-            with running_redis(home) as redis, peers.gateway(args.shared, home, WINNOW_REDIS_URL=redis.url) as peer:
+            with running_redis(home) as redis, peers.gateway(home, WINNOW_REDIS_URL=redis.url) as peer:
                 await measure(client, "Redis", peer, inputs["chat"])
 
 

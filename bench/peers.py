@@ -1,4 +1,4 @@
-"""The gateways that speed is compared across. All forward to the yardstick's upstream, whose port is fixed."""
+"""The gateways that benchmarks compare. All forward to the yardstick's provider, whose port is fixed."""
 
 import argparse
 import json
@@ -9,11 +9,11 @@ import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
-from bench.suites import SHARED
+from bench.suites import add_suites_option
+from bench.yardstick import GATEWAY_CONFIG, LITELLM_CONFIG
 from tests.servers import eventually, free_port, is_listening, winnow
 
 
@@ -31,16 +31,17 @@ class Peer:
 
 def parser(description):
     options = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    options.add_argument("--shared", type=Path, default=SHARED, help="the folder that holds yardstick/ and suites/")
+    add_suites_option(options)
     return options
 
 
 @contextmanager
-def _serving(command, cwd=None, **env):
-    port, started = free_port(), time.perf_counter()
+def _serving(command, **variables):
+    port = free_port()
+    command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    started = time.perf_counter()
     with tempfile.TemporaryFile() as output:
-        command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-        process = subprocess.Popen(command, cwd=cwd, env={**os.environ, **env}, stdout=output, stderr=output)
+        process = subprocess.Popen(command, env={**os.environ, **variables}, stdout=output, stderr=output)
         try:
             eventually(lambda: is_listening(port) or process.poll() is not None, 120)
             if process.poll() is not None:
@@ -52,24 +53,26 @@ def _serving(command, cwd=None, **env):
             process.wait()
 
 
-def floor(shared):
-    return _serving([sys.executable, "-m", "uvicorn", "floor:app", "--no-access-log"], shared / "yardstick")
+def floor():
+    return _serving([sys.executable, "-m", "uvicorn", "bench.yardstick.floor:app", "--no-access-log"])
 
 
-def litellm(shared, program):
+def litellm(program):
     offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_OFFLINE_MODE": "true"}
-    return _serving([program, "--config", shared / "yardstick" / "litellm.yaml"], **offline)
+    return _serving([program, "--config", LITELLM_CONFIG], **offline)
 
 
-def gateway(shared, home, config=None, **env):
+def gateway(home, config=GATEWAY_CONFIG, **variables):
     """Winnow with its defaults: one worker, and the audit log and the disk cache on."""
-    command = winnow("serve", "--config", config or shared / "yardstick" / "config.yaml")
-    return _serving(command, WINNOW_HOME=str(home), **env)
+    return _serving(winnow("serve", "--config", config), WINNOW_HOME=str(home), **variables)
 
 
-def yardstick(shared, peer, arguments):
-    command = [sys.executable, shared / "yardstick" / "yardstick.py", *arguments.split(), "--url", peer.url]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+def yardstick_command(suites, url, arguments):
+    return [sys.executable, "-m", "bench.yardstick", *arguments.split(), "--suites", suites, "--url", url]
+
+
+def yardstick(suites, peer, arguments):
+    return json.loads(subprocess.check_output(yardstick_command(suites, peer.url, arguments)))
 
 
 def row(*cells):

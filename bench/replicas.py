@@ -6,7 +6,6 @@ The replicas run twice: with Redis throughout, and with Redis killed midway. It 
 sharing a store moves the bill by more than 2%. It needs nginx and redis-server.
 """
 
-import argparse
 import json
 import shutil
 import subprocess
@@ -17,7 +16,8 @@ from pathlib import Path
 
 import yaml
 
-from bench.suites import SHARED
+from bench import peers
+from bench.yardstick import GATEWAY_CONFIG
 from gateway.search.lexicon import load_lexicon
 from tests.servers import eventually, free_port, running_gateway
 from tests.stores import running_redis
@@ -40,7 +40,8 @@ http {{
 
 @contextmanager
 def balanced(folder, gateways):
-    port, servers = free_port(), " ".join(f"server {g.url.removeprefix('http://')};" for g in gateways)
+    port = free_port()
+    servers = " ".join(f"server {gateway.url.removeprefix('http://')};" for gateway in gateways)
     (folder / "nginx.conf").write_text(NGINX.format(port=port, servers=servers))
     with subprocess.Popen(["nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as process:
         try:
@@ -51,9 +52,10 @@ def balanced(folder, gateways):
 
 
 def measure(args, lexicon, replicas=1, workers=1, kill_after=None):
-    config = yaml.safe_load((args.shared / "yardstick" / "config.yaml").read_text())
+    config = yaml.safe_load(GATEWAY_CONFIG.read_text())
     with ExitStack() as stack:
-        folder, env = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        env = {}
         if replicas > 1:
             redis = stack.enter_context(running_redis(folder))
             env = {"WINNOW_REDIS_URL": redis.url}
@@ -62,8 +64,8 @@ def measure(args, lexicon, replicas=1, workers=1, kill_after=None):
             shutil.copytree(lexicon, home / "cache")
         gateways = [stack.enter_context(running_gateway(home, config, "--workers", workers, env=env)) for home in homes]
         url = stack.enter_context(balanced(folder, gateways))
-        options = ["--model", "cached", "--limit", str(args.limit), "--url", f"{url}/v1"]
-        command = [sys.executable, args.shared / "yardstick" / "yardstick.py", "bill", args.suite, *options]
+        arguments = f"bill {args.suite} --model cached --limit {args.limit}"
+        command = peers.yardstick_command(args.suites, f"{url}/v1", arguments)
         with subprocess.Popen(command, stdout=subprocess.PIPE) as yardstick:
             if kill_after:
                 audits = gateways[0].home / "audit"
@@ -76,8 +78,7 @@ def measure(args, lexicon, replicas=1, workers=1, kill_after=None):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shared", type=Path, default=SHARED, help="the folder that holds yardstick/ and suites/")
+    parser = peers.parser(__doc__)
     parser.add_argument("--suite", default="locomo")
     parser.add_argument("--limit", type=int, default=3, help="use only the first N conversations")
     args = parser.parse_args()

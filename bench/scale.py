@@ -13,7 +13,8 @@ from pathlib import Path
 from bench import peers
 from bench.peers import row, table
 from bench.suites import read_suite
-from bench.traffic import CHUNKS, DIRECT, HEADERS, PACE, encoded, traffic, turns, unseen
+from bench.traffic import CHUNKS, HEADERS, PACE, encoded, traffic, turns, unseen
+from bench.yardstick import DIRECT
 from tests.conversations import chat
 from tests.servers import winnow
 
@@ -31,23 +32,25 @@ async def warmed(client, peer):
     await asyncio.sleep(0.5)
 
 
-async def restart(client, args, home, suite):
-    bodies, times = [asking(unseen(conversation["messages"])) for conversation in suite[:9]], []
+async def restart(client, home, suite):
+    bodies = [asking(unseen(conversation["messages"])) for conversation in suite[:9]]
+    times = []
     for _ in range(2):
-        with peers.gateway(args.shared, home) as peer:
+        with peers.gateway(home) as peer:
             await warmed(client, peer)
             times.append(await client.added_ms(peer.url, bodies))
     row("108k tokens, after a restart against unseen", f"{times[1]:.0f} ms", f"{times[0]:.0f} ms", times[1] / times[0])
 
 
-async def million(client, args, home, suite):
+async def million(client, home, suite):
     figures = []
     for parts in (1, 10):
         history = unseen([message for conversation in suite[:parts] for message in conversation["messages"]])
         bodies = [encoded(each) for each in turns(history, [each["probes"][0]["question"] for each in suite[:11]])]
-        with peers.gateway(args.shared, home) as peer:
+        with peers.gateway(home) as peer:
             await warmed(client, peer)
-            before, first = peer.megabytes(), await client.added_ms(peer.url, bodies[:1])
+            before = peer.megabytes()
+            first = await client.added_ms(peer.url, bodies[:1])
             await asyncio.sleep(1)
             figures.append((first, await client.added_ms(peer.url, bodies[1:]), peer.megabytes() - before))
     for name, unit, small, large in zip(("unseen", "next turn", "memory"), ("ms", "ms", "MB"), *figures, strict=True):
@@ -72,8 +75,9 @@ async def chunk_delay(client, url):
 
 
 async def against_litellm(client, args, home):
-    starts, delays = [], []
-    for start in (lambda: peers.gateway(args.shared, home), lambda: peers.litellm(args.shared, args.litellm)):
+    starts = []
+    delays = []
+    for start in (lambda: peers.gateway(home), lambda: peers.litellm(args.litellm)):
         times = []
         for attempt in range(3):
             with start() as peer:
@@ -88,9 +92,9 @@ async def against_litellm(client, args, home):
     row(f"p95 chunk delay, against LiteLLM ({direct})", *(f"{each:.1f} ms" for each in delays), delays[0] / delays[1])
 
 
-async def memory(client, args, home, suite):
+async def memory(client, home, suite):
     sizes = []
-    with peers.gateway(args.shared, home) as peer:
+    with peers.gateway(home) as peer:
         for number in range(CONVERSATIONS):
             history = suite[number % len(suite)]["messages"][number % 100 * 2 :][:50]
             await client.seconds(peer.url, encoded(next(turns(unseen(history), ["What did I ask?"])), "cached"))
@@ -114,16 +118,16 @@ async def main():
     parser.add_argument("--litellm", help="the LiteLLM proxy's program")
     parser.add_argument("--quick", action="store_true", help="leave out the 10,000 conversations")
     args = parser.parse_args()
-    suite = read_suite(args.shared, "longmemeval", 20)
+    suite = read_suite(args.suites, "longmemeval", 20)
     table("case", "figure", "against", "ratio")
     with tempfile.TemporaryDirectory() as home:
         async with traffic() as client:
-            await restart(client, args, Path(home), suite)
-            await million(client, args, Path(home), suite)
+            await restart(client, Path(home), suite)
+            await million(client, Path(home), suite)
             if args.litellm:
                 await against_litellm(client, args, Path(home))
             if not args.quick:
-                await memory(client, args, Path(home), suite)
+                await memory(client, Path(home), suite)
     row("`winnow --help`", f"{statistics.median(help_seconds() for _ in range(9)):.2f} s", "", "")
 
 

@@ -1,52 +1,41 @@
-"""A client and an upstream in one event loop, for timings that the yardstick does not take."""
+"""A client and a provider in one event loop, for timings that the yardstick does not take."""
 
 import asyncio
 import json
 import statistics
 import time
 import uuid
+from collections import deque
 from contextlib import asynccontextmanager
 
 import aiohttp
 import orjson
 from aiohttp import web
 
-PORT = 9100
-DIRECT = f"http://127.0.0.1:{PORT}/v1"
-HEADERS = {"authorization": "Bearer sk-yardstick", "content-type": "application/json"}
-CHUNKS, PACE = 40, 0.1
+from bench.yardstick import DIRECT, KEY
+from bench.yardstick.provider import listening
 
-_COMMON = {"id": "chatcmpl-1", "created": 1, "model": "m"}
-_CHOICE = {"index": 0, "message": {"role": "assistant", "content": "OK."}, "finish_reason": "stop"}
+HEADERS = {"authorization": f"Bearer {KEY}", "content-type": "application/json"}
+CHUNKS = 40
+# Seconds between the chunks of a stream.
+PACE = 0.1
 
-
-async def _answer(request):
-    """A stream is paced, and each of its chunks says when it was sent."""
-    if b'"stream":true' not in (await request.read()).replace(b": ", b":")[-400:]:
-        return web.json_response({**_COMMON, "object": "chat.completion", "choices": [_CHOICE]})
-    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
-    await response.prepare(request)
-    for number in range(CHUNKS + 1):
-        await asyncio.sleep(PACE)
-        delta, finish = ({"content": f"@{time.perf_counter()}@"}, None) if number < CHUNKS else ({}, "stop")
-        choices = [{"index": 0, "delta": delta, "finish_reason": finish}]
-        await response.write(
-            f"data: {json.dumps({**_COMMON, 'object': 'chat.completion.chunk', 'choices': choices})}\n\n".encode()
-        )
-    await response.write(b"data: [DONE]\n\n")
-    return response
+_HEAD = {"id": "reply-1", "created": 1, "model": "m"}
 
 
 class Client:
     def __init__(self, http):
         self.http = http
+        self.replies = deque()
+        """What the provider says next, before it goes back to "OK."."""
+        self.heard = b""
 
     async def seconds(self, url, body, path="/chat/completions", **headers):
         started = time.perf_counter()
         async with self.http.post(url + path, data=body, headers={**HEADERS, **headers}) as response:
-            reply = await response.read()
+            self.heard = await response.read()
         if response.status != 200 or "x-winnow-fallback" in response.headers:
-            raise SystemExit(f"{response.status} {response.headers.get('x-winnow-fallback')} {reply[:300]}")
+            raise SystemExit(f"{response.status} {response.headers.get('x-winnow-fallback')} {self.heard[:300]}")
         return time.perf_counter() - started
 
     async def added_ms(self, url, bodies, path="/chat/completions", **headers):
@@ -55,19 +44,43 @@ class Client:
         through = [await self.seconds(url, body, path, **headers) for body in bodies]
         return (statistics.median(through) - statistics.median(direct)) * 1000
 
+    async def answer(self, request):
+        # Parsing the body would take longer than some of the times that are measured.
+        ending = (await request.read())[-400:]
+        if b'"stream":true' in ending.replace(b": ", b":"):
+            return await _paced_stream(request)
+        text = self.replies.popleft() if self.replies else "OK."
+        if request.path == "/v1/messages":
+            message = {"role": "assistant", "content": [{"type": "text", "text": text}], "stop_reason": "end_turn"}
+            return web.json_response({**_HEAD, "type": "message", **message})
+        choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+        return web.json_response({**_HEAD, "object": "chat.completion", "choices": [choice]})
+
+
+async def _paced_stream(request):
+    """Each chunk says when it was sent."""
+    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+    await response.prepare(request)
+
+    async def send(delta, finish_reason):
+        await asyncio.sleep(PACE)
+        choices = [{"index": 0, "delta": delta(), "finish_reason": finish_reason}]
+        chunk = json.dumps({**_HEAD, "object": "chat.completion.chunk", "choices": choices})
+        await response.write(f"data: {chunk}\n\n".encode())
+
+    for _ in range(CHUNKS):
+        await send(lambda: {"content": f"@{time.perf_counter()}@"}, None)
+    await send(dict, "stop")
+    await response.write(b"data: [DONE]\n\n")
+    return response
+
 
 @asynccontextmanager
 async def traffic():
-    app = web.Application(client_max_size=2**28)
-    app.router.add_post("/v1/{path:.*}", _answer)
-    runner = web.AppRunner(app, access_log=None)
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", PORT, backlog=1024).start()
-    try:
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
-            yield Client(http)
-    finally:
-        await runner.cleanup()
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+        client = Client(http)
+        async with listening("/v1/{path:.*}", client.answer):
+            yield client
 
 
 def unseen(messages):

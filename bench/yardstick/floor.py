@@ -34,7 +34,7 @@ async def create_message(request: Request):
     body = await request.body()
     for message in orjson.loads(body)["messages"]:
         for block in message["content"]:
-            hash(block.get("text") or block.get("content"))
+            hash(str(block.get("text") or block.get("content")))
     return await forward("/messages", body)
 
 
