@@ -24,8 +24,7 @@ from gateway.errors import InvalidRequest
 from gateway.models.known import known_model
 from gateway.models.model import Bill, Model, Usage
 from gateway.search.interfaces import RemoteModels
-from gateway.state.opening import open_store
-from gateway.state.store import Store
+from gateway.state.store import Store, open_store
 
 __all__ = ["Options", "Pruned", "Pruner", "Result", "prune"]
 

@@ -94,7 +94,7 @@ def cache(
     from contextlib import closing
 
     from gateway.config.settings import home, load_config
-    from gateway.state.opening import open_backend
+    from gateway.state.store import open_backend
 
     with closing(open_backend(load_config(config).store, home())) as backend:
         if action == "clear":

@@ -18,8 +18,7 @@ from gateway.proxy.transports.dispatch import Upstreams
 from gateway.proxy.transports.remote import Remote
 from gateway.pruner import Pruner
 from gateway.search.tokens import encoding
-from gateway.state.opening import open_store
-from gateway.state.store import BufferedStore
+from gateway.state.store import BufferedStore, open_store
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""A backend made safe to use from a request: writes wait in memory, and a fault is only a miss."""
+"""The store: a backend made safe to use from a request. Writes wait in memory, and a fault is only a miss."""
 
 import asyncio
 import logging
@@ -7,9 +7,13 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from gateway.errors import StoreError
+from gateway.config.settings import StoreSettings
+from gateway.errors import ConfigError, StoreError
+from gateway.state.disk import DiskBackend
 
 
 class Store(Protocol):
@@ -182,6 +186,20 @@ class BufferedStore:
         if not self.failing:
             self.failing = True
             logger.warning("%s Requests go on without it until it is back.", error)
+
+
+def open_backend(settings: StoreSettings, home: Path) -> Backend:
+    if not settings.redis_url:
+        return DiskBackend(home / "cache", settings.max_size)
+    if not find_spec("redis"):
+        raise ConfigError("A Redis store needs the `redis` extra: pip install 'winnow-gateway[redis]'")
+    from gateway.state.redis import RedisBackend
+
+    return RedisBackend(settings.redis_url)
+
+
+def open_store(settings: StoreSettings, home: Path, workers: bool = False) -> BufferedStore:
+    return BufferedStore(open_backend(settings, home), workers)
 
 
 def _checksum(key: str, value: bytes) -> bytes:

@@ -9,7 +9,7 @@ from gateway.config.policy import load_policy
 from gateway.config.settings import StoreSettings
 from gateway.models.model import Model
 from gateway.pruner import Options, Pruner
-from gateway.state.opening import open_store
+from gateway.state.store import open_store
 from tests.chat.asking import body
 from tests.conversations import SYSTEM, assistant, chat, user
 

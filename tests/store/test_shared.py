@@ -14,7 +14,7 @@ from gateway.config.settings import StoreSettings
 from gateway.errors import ConfigError
 from gateway.state import store as buffered
 from gateway.state.memory import RecordStore
-from gateway.state.opening import open_backend, open_store
+from gateway.state.store import open_backend, open_store
 from tests.conftest import need_module, need_program
 from tests.conversations import assistant, chat, user
 from tests.server.calls import ask, saved
