@@ -82,9 +82,8 @@ def _usage(message):
         "cacheReadInputTokens": "cache_read_input_tokens",
         "cacheWriteInputTokens": "cache_creation_input_tokens",
     }
-    return {name: message["usage"][own] for name, own in names.items()} | {
-        "totalTokens": sum(message["usage"].values())
-    }
+    counts = {name: message["usage"][own] for name, own in names.items()}
+    return counts | {"totalTokens": sum(counts.values())}
 
 
 def frame(kind, payload):
