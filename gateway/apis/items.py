@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gateway import jsonio
 from gateway.apis import attachments
@@ -79,10 +79,12 @@ class ItemReader:
         messages: list[Item] = []
         done = 0
         for (start, stop), each in zip(spans, rounds, strict=True):
-            messages += items[done:start]
+            if done < start:
+                messages += _outside_rounds(items[done:start], kinds[done:start])
             messages += each.messages
             done = stop
-        return [*messages, *items[done:]], REFERENCE in kinds
+        messages += _outside_rounds(items[done:], kinds[done:])
+        return messages, REFERENCE in kinds
 
     def _gather(self, items: tuple[Item, ...], spans: list[Span]) -> list[Round]:
         runs = [items[start:stop] for start, stop in spans]
@@ -234,11 +236,24 @@ def _round(items: Sequence[Item]) -> Round:
     said = len(kinds) - len(kinds.lstrip("arch"))
     messages = [_joined(items[:said], "assistant")]
     for item in items[said:]:
-        if item.kind in (OUTPUT, UNKNOWN, "s"):
+        if item.kind == OUTPUT and item.call_id not in called:
+            messages.append(_late(item))
+        elif item.kind in (OUTPUT, UNKNOWN, "s"):
             messages.append(item)
         else:
             messages.append(_joined([item], "system" if item.kind == "u" else "tool"))
     return Round(messages, closed)
+
+
+def _outside_rounds(items: Sequence[Item], kinds: str) -> Sequence[Item]:
+    if OUTPUT not in kinds:
+        return items
+    return [_late(item) if item.kind == OUTPUT else item for item in items]
+
+
+def _late(output: Item) -> Item:
+    """A further output for a call of an earlier round, which must therefore have been running still."""
+    return replace(output, running=True)
 
 
 def _joined(items: Sequence[Item], role: Role) -> Item:

@@ -41,6 +41,8 @@ def api_servers(new_home):
                 "base_url": ups["claude"].url,
                 "upstream_model": "claude-fable-5-1",
             },
+            "azure": {"provider": "azure", "base_url": ups["plain"].url[:-3], "upstream_model": "gpt-5.6"},
+            "translated-openai": {"provider": "openai", "base_url": ups["gpt"].url, "upstream_model": "gpt-5.6"},
             "gpt-*": {"base_url": ups["gpt"].url},
             "held": {"base_url": ups["gpt"].url, "api_key_env": "HELD"},
             "elsewhere": {"base_url": ups["elsewhere"].url},

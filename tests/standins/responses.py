@@ -37,7 +37,9 @@ def items_of(body):
 
 def check(body):
     """Raises Refusal. An item's id here is that of the reasoning before it plus a dash, where there was any."""
-    items, waiting = items_of(body), []
+    items = items_of(body)
+    made = set()
+    waiting = set()
     both = body.get("previous_response_id") and body.get("conversation")
     require(not both, "'previous_response_id' cannot be used together with 'conversation'.")
     for before, item, after in zip([{}, *items], items, [*items[1:], {}], strict=False):
@@ -56,10 +58,11 @@ def check(body):
                 all(part["type"].startswith(allowed) for part in item["content"]), "Invalid value for a part's type."
             )
         elif kind.endswith("_output") and item.get("call_id") and not body.get("previous_response_id"):
-            require(item["call_id"] in waiting, f"No tool call found for output with call_id {item['call_id']}.")
-            waiting.remove(item["call_id"])
+            require(item["call_id"] in made, f"No tool call found for output with call_id {item['call_id']}.")
+            waiting.discard(item["call_id"])
         elif kind.endswith("_call") and item.get("call_id"):
-            waiting.append(item["call_id"])
+            made.add(item["call_id"])
+            waiting.add(item["call_id"])
     require(not waiting, f"No tool output found for function call {waiting}.")
 
 

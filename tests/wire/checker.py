@@ -1,6 +1,7 @@
 """Why a provider, or the client, would object to a forwarded request. It knows nothing of how that was made."""
 
 import re
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 
@@ -54,6 +55,7 @@ def faults(api, sent_body, got_body, places, budget):
         "a call follows neither a user nor a tool": _opener(sent) == "user" and not _calls_are_prompted(got),
         "roles no longer alternate": _new_repeats(sent, places),
         "a user message now follows a tool result": _user_follows_tool(got) and not _user_follows_tool(sent),
+        "a system message has left its place before a reply": _placed(sent, range(len(sent))) - _placed(got, places),
         "an empty text was added": any(not text.strip() for each in got for text in each.texts),
         "a tool's words gained authority": any(INJECTION in each.text for each in got if each.role != "tool"),
     }
@@ -71,7 +73,17 @@ def must_keep(said):
     """With the most that could be needed to keep the roles in order around them."""
     places = {*newest(said), *(place for place, each in enumerate(said) if each.role == "system")}
     others = [each for place, each in enumerate(said) if place not in places and each.role != "tool"]
-    return [*(said[place] for place in places), *sorted(others, key=lambda each: tokens([each], 300))[-2:]]
+    needed = 4 if _placed(said, range(len(said))) else 2
+    return [*(said[place] for place in places), *sorted(others, key=lambda each: tokens([each], 300))[-needed:]]
+
+
+def uncuttable(api, body):
+    """The most that could be left with every reply and tool result cut to nothing."""
+    kept = [
+        each if each.role in ("system", "user") else replace(each, texts=[], media=[])
+        for each in must_keep(read_back(api, body))
+    ]
+    return tokens(kept, 300) + 30 * len(kept) + 70 * ("tools" in body)
 
 
 def _native(api, sent, got):
@@ -153,6 +165,12 @@ def _new_repeats(sent, places):
         sent[a].role == sent[b].role != "tool" and {each.role for each in _spoken(sent[a:b])} != {sent[a].role}
         for a, b in pairwise(spoken)
     )
+
+
+def _placed(said, places):
+    """The places of the system messages that stand after a user's turn and before a reply."""
+    roles = "".join(each.role[0] for each in said)
+    return {places[at] for run in re.finditer("(?<=[ut])s+(?=a)", roles) for at in range(*run.span())}
 
 
 def _user_follows_tool(said):

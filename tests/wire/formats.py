@@ -1,6 +1,6 @@
 """A conversation written for chat, as each API's own clients would send it; and any API's body, read back plainly.
 
-This shares no code with gateway/wire, so that each is a check on the other.
+This shares no code with gateway/apis, so that each is a check on the other.
 """
 
 import json

@@ -38,9 +38,11 @@ def forward(pruner, api, body, policy, budget=None, model=None, scope=b"", usage
     return forwarded
 
 
-def rewritten(api, body, kept, edits=None, breakpoints=()):
+def rewritten(api, body, kept, edits=None, breakpoints=(), **fields):
     request = APIS[api].parse(encoded(body))
-    return json.loads(APIS[api].render(request, Rewrite(kept, edits or {}, breakpoints), request.model, False))
+    return json.loads(
+        APIS[api].render(request, Rewrite(kept, edits or {}, breakpoints, **fields), request.model, False)
+    )
 
 
 def shape(api, body):

@@ -5,9 +5,10 @@ from copy import deepcopy
 
 import pytest
 
+from gateway.apis.base import OPENAI
 from gateway.conversation import Edit
 from tests.conversations import SYSTEM, agent_run, assistant, history, user
-from tests.standins import anthropic
+from tests.standins import anthropic, responses
 from tests.standins.anthropic import blocks_of, text
 from tests.wire.formats import APIS, TOOL, as_api, encoded
 from tests.wire.forwarding import rewritten
@@ -130,3 +131,54 @@ def test_marks_change_neither_a_messages_key_nor_the_tools(api):
 )
 def test_the_request_says_how_long_its_cache_lives(api, marks, fields, ttl):
     assert parsed(api, marking(api, marks, **fields)).cache_ttl == ttl
+
+
+@pytest.mark.parametrize("api", CLAUDE_APIS)
+def test_a_routes_hour_reaches_winnows_own_marks_but_never_follows_a_shorter_one(api):
+    assert marks_in(rewritten(api, marking(api, {}), KEPT, breakpoints=[2, 11], mark_ttl=3600)) == {2: LONG, 11: LONG}
+    after_short = rewritten(api, marking(api, {0: SHORT}), KEPT, breakpoints=[11], mark_ttl=3600)
+    assert marks_in(after_short) == {0: SHORT, 11: SHORT}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"content": "Be brief.", "clear_at": "next_user_message"}, {"output_config": {"effort": "low"}}],
+    ids=["clear_at", "output_config"],
+)
+@pytest.mark.parametrize("api", CLAUDE_APIS)
+def test_a_message_that_cannot_carry_a_mark_leaves_it_to_the_one_before(api, fields):
+    last = {"role": "system", **fields}
+    got = rewritten(api, {"model": "m", "messages": [user("Go."), last]}, [0, 1], breakpoints=[1])
+    assert got["messages"] == [user([{**text("Go."), "cache_control": SHORT}]), last]
+
+
+@pytest.mark.parametrize(("api", "places"), [("chat", [0, 2, 11]), ("responses", [1, 11])])
+def test_openais_marks_go_on_the_nearest_part_that_takes_one(api, places):
+    got = rewritten(api, marking(api, {}), KEPT, breakpoints=[0, 2, 11], mark=OPENAI)
+    assert marks_in(got, OPENAI) == {place: {"mode": "explicit"} for place in places}
+    assert "cache_control" not in str(got)
+
+
+def test_a_client_that_wants_no_caching_gets_no_marks():
+    sent = marking("chat", {}, prompt_cache_options={"mode": "explicit"})
+    assert marks_in(rewritten("chat", sent, KEPT, breakpoints=[2], mark=OPENAI), OPENAI) == {}
+
+
+@pytest.mark.parametrize("breakpoints", [[], [39]], ids=["unmarked", "marked"])
+def test_gpt_5_6_reads_a_shared_prefix_only_where_it_was_marked(breakpoints):
+    responder = responses.Responder()
+    for question in ("One?", "Two?"):
+        sent = as_api("responses", [*history(20), user(question)], model="gpt-5.6")
+        got = rewritten("responses", sent, range(41), breakpoints=breakpoints, mark=OPENAI)
+        usage = responder.answer(got)["usage"]
+    share = usage["input_tokens_details"]["cached_tokens"] / usage["input_tokens"]
+    assert share > 0.9 if breakpoints else share == 0
+
+
+def test_the_service_tier_and_long_writes_are_read():
+    assert {parsed(api, marking(api, {}, service_tier="flex")).service_tier for api in APIS} == {"flex"}
+    for api, count in (("chat", "prompt_tokens"), ("responses", "input_tokens")):
+        assert APIS[api].usage(encoded({"service_tier": "flex", "usage": {count: 9}})).service_tier == "flex"
+    reported = anthropic.Claude(minimum=0).usage(marking("messages", {2: LONG, 11: SHORT}))
+    usage = APIS["messages"].usage(encoded({"usage": reported}))
+    assert 0 < usage.written_long < usage.written

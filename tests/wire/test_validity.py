@@ -13,7 +13,7 @@ from gateway.models.model import Model, PromptCache
 from gateway.pruner import Pruner
 from gateway.state.memory import NoStore
 from tests.conversations import SYSTEM, agent_run, assistant, chat, tool_round, user
-from tests.wire.checker import faults, must_keep, tokens
+from tests.wire.checker import faults, tokens, uncuttable
 from tests.wire.formats import APIS, TOOL, as_api, read_back
 from tests.wire.forwarding import PRUNING, forward, shape
 from tests.wire.generated import INJECTION, ODD_TEXTS, requests
@@ -31,15 +31,6 @@ def pruner(lexicon_folder):
 def terms(seed):
     rng = random.Random(seed)
     return rng.choice(BUDGETS), rng.choice(MODELS), rng.choice([(), (TOOL,)])
-
-
-def uncuttable(api, body):
-    """The most that could be left with every reply and tool result cut to nothing."""
-    kept = [
-        each if each.role in ("system", "user") else replace(each, texts=[], media=[])
-        for each in must_keep(read_back(api, body))
-    ]
-    return tokens(kept, 300) + 30 * len(kept) + 70 * ("tools" in body)
 
 
 @pytest.mark.parametrize("policy", PRUNING)

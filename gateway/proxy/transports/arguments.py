@@ -5,6 +5,7 @@ one namespace. So only the fields named here reach it, and a value that would st
 """
 
 import re
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
@@ -29,6 +30,13 @@ _FIELDS = {
         thinking top_k""",
     "/embeddings": "input dimensions encoding_format user",
 }
+# These providers take OpenAI's own bodies, with fields that litellm would leave out unless they come as `extra_body`.
+_OPENAI_HOSTS = ("openai", "azure", "azure_ai")
+_EXTRA_FIELDS = {
+    "/chat/completions": ("prompt_cache_options",),
+    "/responses": ("prompt_cache_options", "context_management"),
+}
+_HEADERS = ("anthropic-beta", "anthropic-workspace-id")
 _FUNCTIONS = {
     "/chat/completions": "acompletion",
     "/responses": "aresponses",
@@ -57,16 +65,12 @@ class MissingKey(WinnowError):
 
 def settings(target: Target, call: Outbound) -> dict[str, Any]:
     """Where the call goes and with whose key. Only the route decides that."""
-    key = held_key(target) if target.holds_key else callers_key(call.headers)
-    if not (key or target.holds_key or target.base_url) or (key or "").lower().startswith(_REFERENCES):
-        raise MissingKey(f"Send your {target.provider} key as the API key, or give the route an `api_key_env`.")
-    beta = {"anthropic-beta": call.headers["anthropic-beta"]} if "anthropic-beta" in call.headers else None
-    base = {"anthropic": anthropic_root(target), "openai": target.base_url or "https://api.openai.com/v1"}
+    headers = {name: call.headers[name] for name in _HEADERS if name in call.headers}
     return {
         "custom_llm_provider": target.provider,
-        "api_base": base.get(target.provider or "", target.base_url),
-        "api_key": key if target.holds_key else key or _NO_KEY,
-        "extra_headers": beta,
+        "api_base": _api_base(target),
+        "api_key": _api_key(target, call),
+        "extra_headers": headers or None,
         "timeout": target.timeout,
         "max_retries": 0,
     }
@@ -75,21 +79,55 @@ def settings(target: Target, call: Outbound) -> dict[str, Any]:
 def arguments(target: Target, call: Outbound) -> tuple[str, dict[str, Any]]:
     """The name of litellm's function for the call, and what the client has to say to it."""
     stored = _STORED.fullmatch(f"{call.method} {call.api}")
-    if stored and (function := _STORED_FUNCTIONS.get((stored[1], stored[3]))):
-        query = parse_qs(urlsplit(call.path).query)
-        after = [int(number) for number in query.get("starting_after", []) if re.fullmatch(r"[0-9]{1,9}", number)]
-        resumed = {"stream": True, "starting_after": next(iter(after), None)} if query.get("stream") == ["true"] else {}
-        paging: dict[str, Any] = {name: query[name][0] for name in ("after", "order", "limit") if name in query}
-        return function, {"response_id": stored[2], **(paging if stored[3] == "/input_items" else resumed)}
+    if stored:
+        method, response_id, action = stored.groups()
+        if (method, action) in _STORED_FUNCTIONS:
+            options = _stored_options(action, call.path)
+            return _STORED_FUNCTIONS[method, action], {"response_id": response_id, **options}
     if call.api not in _FUNCTIONS or call.method != "POST":
         raise InvalidRequest(f"A `provider` route does not serve this path. Give {target.name!r} a `base_url` route.")
     if not _MODEL.fullmatch(target.model):
         raise InvalidRequest("Invalid 'model': a provider's model has no such characters in its name.", "model")
+
     body = expect(decoded(jsonio.loads, call.body, None), dict, "body")
-    fields = {name: body[name] for name in _FIELDS[call.api].split() if body.get(name) is not None}
+    fields = _given(body, _FIELDS[call.api].split())
     if any(_runs_in_litellm(tool, target) for tool in expect(fields.get("tools", []), list, "tools")):
         raise InvalidRequest(f"Invalid 'tools': {target.provider} does not run one of these built-in tools.", "tools")
+    extra = _given(body, _EXTRA_FIELDS.get(call.api, ()))
+    if extra and target.provider in _OPENAI_HOSTS:
+        fields["extra_body"] = extra
     return _FUNCTIONS[call.api], {**fields, "model": f"{target.provider}/{target.model}"}
+
+
+def _api_base(target: Target) -> str | None:
+    if target.provider == "anthropic":
+        return anthropic_root(target)
+    if target.provider == "openai":
+        return target.base_url or "https://api.openai.com/v1"
+    return target.base_url
+
+
+def _api_key(target: Target, call: Outbound) -> str | None:
+    key = held_key(target) if target.holds_key else callers_key(call.headers)
+    is_missing = not (key or target.holds_key or target.base_url)
+    if is_missing or (key or "").lower().startswith(_REFERENCES):
+        raise MissingKey(f"Send your {target.provider} key as the API key, or give the route an `api_key_env`.")
+    return key if target.holds_key else key or _NO_KEY
+
+
+def _given(body: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: body[name] for name in names if body.get(name) is not None}
+
+
+def _stored_options(action: str | None, path: str) -> dict[str, Any]:
+    """From the query of a call about a stored response: a page of its input, or where to resume its stream."""
+    query = {name: values[0] for name, values in parse_qs(urlsplit(path).query).items()}
+    if action == "/input_items":
+        return _given(query, ("after", "order", "limit"))
+    if query.get("stream") != "true":
+        return {}
+    after = query.get("starting_after", "")
+    return {"stream": True, "starting_after": int(after) if re.fullmatch(r"[0-9]{1,9}", after) else None}
 
 
 def _runs_in_litellm(tool: object, target: Target) -> bool:

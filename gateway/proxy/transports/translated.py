@@ -42,7 +42,8 @@ class ErrorEvent(Exception):
     """A refusal that litellm has already turned into an event of the Messages API."""
 
     def __init__(self, error: Mapping[str, str]) -> None:
-        self.message, self.status_code = error.get("message", ""), _STATUSES.get(error.get("type", ""), 500)
+        self.message = error.get("message", "")
+        self.status_code = _STATUSES.get(error.get("type", ""), 500)
 
 
 def relayed(headers: Mapping[str, object] | None) -> Headers:
@@ -56,6 +57,12 @@ def headers_of(raised: Exception) -> Headers:
     return relayed(getattr(raised, "litellm_response_headers", None) or getattr(response, "headers", None))
 
 
+def _headers_with(result: object) -> Headers:
+    """litellm's stream of a response has them only under the private name."""
+    params = getattr(result, "hidden_params", None) or getattr(result, "_hidden_params", {})
+    return relayed(params.get("additional_headers"))
+
+
 def failure(raised: Exception, target: Target, key: str | None) -> WinnowError:
     """An UpstreamError if the provider gave no answer, else its refusal with its status."""
     if reason := unreachable(urlsplit(target.base_url or "").netloc or str(target.provider), raised):
@@ -67,18 +74,21 @@ def failure(raised: Exception, target: Target, key: str | None) -> WinnowError:
         return UpstreamTimeout(f"{target.provider} did not answer in time. Its route's `timeout` sets how long.")
     if any(isinstance(cause, aiohttp.ClientError) for cause in chain) or not isinstance(status, int) or status < 400:
         return UpstreamError(f"The call to {target.provider} failed or broke off ({type(chain[-1]).__name__}).")
-    message = without_key(_words(str(getattr(raised, "message", raised))).encode(errors="replace"), key).decode()
+    words = _words(str(getattr(raised, "message", raised)))
+    message = without_key(words.encode(errors="replace"), key).decode()
     if "ContextWindowExceededError" in kinds:
         return ContextOverflow(message)
     error = WinnowError(message)
-    error.status, error.code = status, _CODES.get(status, InvalidRequest.code if status < 500 else UpstreamError.code)
+    error.status = status
+    error.code = _CODES.get(status, InvalidRequest.code if status < 500 else UpstreamError.code)
     return error
 
 
 def _words(message: str) -> str:
     """litellm puts the provider's whole JSON body between notes of its own."""
     text = _PREFIXES.sub("", _SUFFIXES.split(message)[0])
-    match reply_data(text[text.find("{") : text.rfind("}") + 1].encode(errors="replace")):
+    body = text[text.find("{") : text.rfind("}") + 1]
+    match reply_data(body.encode(errors="replace")):
         case {"error": {"message": str(words)}} | {"message": str(words)}:
             return words
     return text
@@ -106,7 +116,9 @@ def load() -> Future[Any]:
             os.environ.update(_ENVIRONMENT)
             import litellm
 
-            litellm.drop_params = litellm.suppress_debug_info = litellm.disable_hf_tokenizer_download = True
+            litellm.drop_params = True
+            litellm.suppress_debug_info = True
+            litellm.disable_hf_tokenizer_download = True
             logging.getLogger("LiteLLM").disabled = True  # It quotes requests.
             loaded.set_result(litellm)
         except Exception as error:
@@ -117,24 +129,25 @@ def load() -> Future[Any]:
 
 
 async def send(target: Target, call: Outbound) -> Reply:
-    (function, fields), own = arguments(target, call), settings(target, call)
+    function, fields = arguments(target, call)
+    own = settings(target, call)
     litellm = load().result() if load().done() else await asyncio.wrap_future(load())
     _check(litellm, target, function, fields)
     for name in fields.keys() & {"response_id", "previous_response_id"}:
         fields[name] = _providers_id(fields[name], name)
     try:
         result = await getattr(litellm, function)(**fields, **own)
-        headers = relayed((getattr(result, "_hidden_params", None) or {}).get("additional_headers"))
+        headers = _headers_with(result)
         if not hasattr(result, "__aiter__"):
             return WholeReply(jsonio.dumps(_plain(result)), headers=[JSON, *headers])
         stream = _Stream(result, [EVENTS, *headers], target, own["api_key"], DONE if call.wire is CHAT else b"")
         await stream.open()
         return stream
     except Exception as raised:
-        error, headers = failure(raised, target, own["api_key"]), headers_of(raised)
+        error = failure(raised, target, own["api_key"])
         if isinstance(error, UpstreamError):
             raise error from None
-        return WholeReply(call.wire.error(error), error.status, [JSON, *headers])
+        return WholeReply(call.wire.error(error), error.status, [JSON, *headers_of(raised)])
 
 
 async def close() -> None:
@@ -147,20 +160,33 @@ def _check(litellm: Any, target: Target, function: str, fields: Mapping[str, Any
     wanted = [name for name, default in _ESSENTIAL.items() if fields.get(name, default) != default]
     if wanted and function == "acompletion":
         supported = litellm.get_supported_openai_params(target.model, provider) or wanted
-        if name := next((name for name in wanted if name not in supported), None):
-            raise InvalidRequest(f"The model {target.name!r} does not support '{name}'.", name)
+        for name in wanted:
+            if name not in supported:
+                raise InvalidRequest(f"The model {target.name!r} does not support '{name}'.", name)
     stored = fields.keys() & {"response_id", "previous_response_id", "conversation"}
-    if stored and not litellm.utils.ProviderConfigManager.get_provider_responses_api_config(provider, target.model):
+    if stored and not _stores_responses(provider, target.model):
         raise InvalidRequest(f"{provider} stores no responses. Send the whole conversation in 'input'.", min(stored))
 
 
+def _stores_responses(provider: str, model: str) -> bool:
+    """litellm has no documented way to ask this. For any other provider it would leave out the history in silence."""
+    from litellm.utils import ProviderConfigManager
+
+    return ProviderConfigManager.get_provider_responses_api_config(provider, model) is not None
+
+
 def _providers_id(response_id: object, param: str) -> str:
-    """litellm wraps an id together with a provider's name, and would take the client's word for that provider."""
+    """litellm wraps an id together with a provider's name, and would take the client's word for that provider.
+
+    It has no documented way to unwrap one.
+    """
     from litellm.responses.utils import ResponsesAPIRequestUtils
 
+    wrapped = None
     bare = unquote(str(response_id))
-    while (inner := ResponsesAPIRequestUtils.decode_responses_api_response_id(bare)["response_id"]) != bare:
-        bare = inner
+    while bare != wrapped:
+        wrapped = bare
+        bare = ResponsesAPIRequestUtils.decode_responses_api_response_id(wrapped)["response_id"]
     if not re.fullmatch(r"[\w-]+", bare, re.ASCII):
         raise InvalidRequest(f"Invalid '{param}': this is not the id of a response.", param)
     return bare
@@ -171,8 +197,13 @@ class _Stream:
     streamed = True
 
     def __init__(self, source: Any, headers: Headers, target: Target, key: str | None, end: bytes) -> None:
-        self.headers, self._source, self._target, self._key, self._end = headers, source, target, key, end
-        self._items, self._first = aiter(source), b""
+        self.headers = headers
+        self._source = source
+        self._target = target
+        self._key = key
+        self._end = end
+        self._items = aiter(source)
+        self._first = b""
         self._closing: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -180,7 +211,8 @@ class _Stream:
         try:
             self._first = _event(await anext(self._items))
             if event_data(self._first).get("type") == "message_start":  # Which litellm may have made up.
-                self._first += (second := _event(await anext(self._items)))
+                second = _event(await anext(self._items))
+                self._first += second
                 if error := event_data(second).get("error"):
                     raise ErrorEvent(error)
         except BaseException:
@@ -213,8 +245,10 @@ def _plain(value: Any) -> Any:
 
 
 def _event(item: Any) -> bytes:
-    if isinstance(item, bytes | str):
-        return item if isinstance(item, bytes) else item.encode()
+    if isinstance(item, bytes):
+        return item
+    if isinstance(item, str):
+        return item.encode()
     data = item.model_dump(mode="json", exclude_none=True, warnings=False) if hasattr(item, "model_dump") else item
     if data.get("object") == "chat.completion.chunk":
         # OpenAI's usage chunk has no choices, and each other chunk a `finish_reason`, if only null.
