@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 Role = Literal["system", "user", "assistant", "tool"]
 MarkField = Literal["cache_control", "prompt_cache_breakpoint"]
@@ -82,13 +82,18 @@ class Message:
         name: str = "",
         unseen: str = "",
         source: bytes = b"",
-    ) -> "Message":
-        content, name, unseen, attachments = clean(content), clean(name), clean(unseen), tuple(attachments)
+        **more: Any,
+    ) -> Self:
+        """`more` has any of the fields that have defaults."""
+        content = clean(content)
+        name = clean(name)
+        unseen = clean(unseen)
+        attachments = tuple(attachments)
         calls = tuple(Call(clean(call.name), clean(call.arguments), call.id) for call in calls)
         text = "\n".join([content, *(f"{call.name} {call.arguments}" for call in calls)])
         letter = "c" if calls else role[0]
         key = digest(letter.encode(), name.encode(), text.encode(), unseen.encode(), *(a.key for a in attachments))
-        return cls(role, content, calls, attachments, name, unseen, text, letter, key, source)
+        return cls(role, content, calls, attachments, name, unseen, text, letter, key, source, **more)
 
 
 @dataclass(frozen=True, eq=False)
@@ -324,3 +329,5 @@ class Rewrite:
     mark: MarkField = "cache_control"
     mark_ttl: float | None = None
     """Seconds that the breakpoints ask for, if more than the provider's default."""
+    marks_only: bool = False
+    """Nothing but cache marks differs from the client's request, now or on an earlier turn."""

@@ -193,7 +193,8 @@ class Engine:
         changed = marks or plan.changes(conversation) or (ledger.balance.cut and request.signed)
         changes = rewrite(conversation, plan, marks) if changed else None
         if changes and marks:
-            changes = replace(changes, mark=ledger.mark, mark_ttl=ledger.mark_ttl)
+            marks_only = not (plan.changes(conversation) or ledger.balance.cut)
+            changes = replace(changes, mark=ledger.mark, mark_ttl=ledger.mark_ttl, marks_only=marks_only)
         return Pruned(request, options, conversation, decision, changes, ledger, lineage, asks)
 
     def _summarised(self, components: Components, conversation: Conversation, plan: Plan) -> Plan:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from gateway import jsonio
 from gateway.apis import attachments
@@ -87,7 +87,7 @@ class MessageBuilder:
             # Calls open a round only in the assistant's own message. Elsewhere they merely take room.
             unseen = [*unseen, *(f"{call.name} {call.arguments}" for call in calls)]
             calls = []
-        message = cls.of(
+        return cls.of(
             role,
             "\n".join(texts),
             calls=calls,
@@ -95,18 +95,14 @@ class MessageBuilder:
             name=name,
             unseen="\n".join(unseen),
             source=source,
+            marks=tuple(self.marks),
+            loads=tuple(self.loads),
+            signed=self.signed,
+            lasting=self.lasting or bool(self.loads),
+            citable=self.citable,
+            cites=self.cites,
+            **more,
         )
-        found: Json = {
-            "marks": tuple(self.marks),
-            "loads": tuple(self.loads),
-            "signed": self.signed,
-            "lasting": self.lasting or bool(self.loads),
-            "citable": self.citable,
-            "cites": self.cites,
-        }
-        if more or any(found.values()):
-            message = replace(message, **found, **more)
-        return cast("M", message)
 
     def _read_attached(self, part: Json, kind: str) -> None:
         # Anthropic describes it under `source`, chat under the name of its type, and Responses in the part itself.

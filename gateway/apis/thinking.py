@@ -60,8 +60,8 @@ def mend(request: Request, rewrite: Rewrite | None, refusal: bytes) -> Request |
 
 
 def _may_be_stale(request: Request, rewrite: Rewrite | None) -> bool:
-    """Whether Winnow may have changed what a signature covers."""
-    changed = rewrite is not None
+    """Whether Winnow may have changed what a signature covers. Cache marks are no part of that."""
+    changed = rewrite is not None and not rewrite.marks_only
     return (changed or request.remedy is not None) and request.signed
 
 

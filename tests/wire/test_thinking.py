@@ -5,10 +5,11 @@ import json
 import pytest
 
 from gateway.conversation import Edit, Rewrite
-from tests.conversations import assistant, user
+from gateway.models.model import Model, PromptCache
+from tests.conversations import assistant, history, user
 from tests.standins.anthropic import BINDING_BETA, text
 from tests.wire.formats import APIS, encoded
-from tests.wire.forwarding import rewritten
+from tests.wire.forwarding import forward, rewritten
 
 THOUGHT = {"type": "thinking", "thinking": "Let me see.", "signature": "c2ln"}
 REDACTED = {"type": "redacted_thinking", "data": "c2VjcmV0" * 500}
@@ -100,3 +101,17 @@ def test_other_refusals_and_one_that_the_client_asked_for_are_left_to_the_client
         wire.mend(wire.parse(encoded(signed(api))), CUT, b'{"error": {"message": "max_tokens is too large"}}') is None
     )
     assert wire.mend(wire.parse(encoded(signed(api, thinking=strict))), None, MISMATCH) is None
+
+
+@both
+@pytest.mark.parametrize("setting", [{"type": "adaptive"}, {"type": "between_tools"}, {"type": "disabled"}])
+def test_cache_marks_alone_leave_thinking_as_it_came(pruner, api, setting):
+    model = Model(price=3, cache=PromptCache(0.1, 1.25, minimum=256, opt_in=True))
+    body = signed(api, thinking=setting)
+    body["messages"][:0] = history(5)
+    for _ in range(3):
+        body["messages"] += [assistant("Yes."), user("More?")]
+        got = forward(pruner, api, body, "auto", model=model, scope=f"{api} {setting}".encode()).body
+    assert "cache_control" in json.dumps(got)
+    assert got["thinking"] == setting
+    assert json.dumps(got).count(json.dumps([THOUGHT, REDACTED])[1:-1]) == 2
