@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import cast
 from uuid import uuid4
 
 from gateway.apis.base import Request, WireMessage
@@ -153,7 +152,7 @@ def _unlogged_prompt(
         return []
     logged = engine.plan(request, destination.options(_OFF, time=0)).conversation.total
     missing = round(usage.prompt / destination.model.scale) - logged
-    return [cast("WireMessage", WireMessage.of("system", " the" * missing))] if missing > 0 else []
+    return [WireMessage.of("system", " the" * missing)] if missing > 0 else []
 
 
 @dataclass
