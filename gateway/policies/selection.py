@@ -163,7 +163,11 @@ class Selection:
         """Cuts the largest of `indexes` to an equal size, until the selection fits."""
         sizes = self._conversation.tokens
         indexes = [index for index in indexes if self._conversation.messages[index].editable]
-        spare = self._context.ceiling - self.tokens + self._conversation.size(indexes)
+        fixed = self.tokens - self._conversation.size(indexes)
+        spare = self._context.ceiling - fixed
+        if self._context.room - fixed > _SMALLEST_EXCERPT:
+            # What has to be cut in any case is cut to leave room for the answer, and for another tokenizer.
+            spare = min(spare, self._context.room - fixed)
         # What calls and reasoning take cannot be cut, so those messages go first and the rest share what is left.
         indexes.sort(key=lambda index: (self._shape[index] != "c", sizes[index]))
         for place, index in enumerate(indexes):

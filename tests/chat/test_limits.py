@@ -113,7 +113,7 @@ def test_what_must_be_kept_and_cannot_fit_is_refused_with_the_numbers(client, ga
         client.chat.completions.create(model="small", messages=messages, extra_headers={"x-winnow-policy": policy})
     limit, needed = (int(n.replace(",", "")) for n in re.findall(r"([\d,]+) tokens", raised.value.body["message"]))
     assert (raised.value.code, upstream.requests) == ("context_length_exceeded", [])
-    assert 0.8 * SMALL_WINDOW < limit < SMALL_WINDOW
+    assert limit == SMALL_WINDOW
     assert 0 < needed - count(LONG_TEXT) < 200
     assert gateway.audit_of(raised.value.response)["error"] == "context_length_exceeded"
 
