@@ -139,6 +139,14 @@ class Engine:
         analyses = self._analyser.analyse(pruned.request.messages)
         return self._decide(pruned.request, pruned.options, ledger, pruned.lineage, analyses, (*pruned.asks, ask))
 
+    def plan_retry(self, pruned: Pruned, request: Request, options: Options) -> Pruned:
+        """A call that the upstream refused, with its request or options mended. What was asked for still holds."""
+        if not pruned.asks:
+            return self.plan(request, options)
+        ledger = replace(_ledger(request, options, pruned.conversation), previous=pruned.ledger.previous)
+        analyses = self._analyser.analyse(request.messages)
+        return self._decide(request, options, ledger, pruned.lineage, analyses, pruned.asks)
+
     def fall_back(self, request: Request, options: Options) -> Pruned:
         """For when `plan` fails: whole if that fits, else the newest turns. It needs no store and no model."""
         options = replace(options, policy=Policy(algorithm="recent", pin=options.policy.pin))

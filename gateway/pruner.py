@@ -2,18 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, cast, overload
 
 from pydantic import BaseModel
 
 from gateway import jsonio
 from gateway.apis import CHAT, MESSAGES, WIRES, guess_wire
-from gateway.apis.base import Json, Request, Wire
-from gateway.apis.fields import choice
+from gateway.apis.base import Json, Progress, Request, Wire
+from gateway.apis.fields import choice, event_data
+from gateway.asking import AskLoop
 from gateway.config.files import SHIPPED, parse_tokens
 from gateway.config.policy import Policy, load_policy
 from gateway.config.routes import Route, Target, resolve
@@ -29,6 +30,7 @@ from gateway.state.store import Store, open_store
 __all__ = ["Options", "Pruned", "Pruner", "Result", "prune"]
 
 Body = TypeVar("Body", Json, bytes)
+Reply = TypeVar("Reply")
 
 # The fields in which the APIs carry a conversation.
 _HISTORY = ("messages", "input")
@@ -142,6 +144,72 @@ class Pruner(Engine):
         """
         return self.settle(result.pruned, _usage(result.wire, reply))
 
+    def complete(
+        self, body: Mapping[str, Any], send: Callable[[Result[Json]], Reply], **call: Unpack[CallOptions]
+    ) -> Reply:
+        """Prunes a request, has `send` make the call, and calls again if the model asks for what it lacks.
+
+        `send` returns the reply as an SDK's object, a dict or bytes. The last one is returned, without any tag.
+        """
+        calls = _Calls(self, body, call)
+        while True:
+            reply = calls.take_reply(send(calls.plan()))
+            if not calls.settle():
+                return reply
+
+    async def acomplete(
+        self, body: Mapping[str, Any], send: Callable[[Result[Json]], Awaitable[Reply]], **call: Unpack[CallOptions]
+    ) -> Reply:
+        """`complete` for an async `send`."""
+        calls = await asyncio.to_thread(_Calls, self, body, call)
+        while True:
+            reply = calls.take_reply(await send(await asyncio.to_thread(calls.plan)))
+            if not calls.settle():
+                return reply
+
+    def stream(
+        self, body: Mapping[str, Any], send: Callable[[Result[Json]], Iterable[Any]], **call: Unpack[CallOptions]
+    ) -> Iterator[Json]:
+        """`complete` for a `send` that returns a stream of events. It gives one reply's events, as dicts."""
+        calls = _Calls(self, body, call)
+        asked = True
+        while asked:
+            events = send(calls.plan())
+            try:
+                for event in events:
+                    yield from calls.take_event(event)
+                    if calls.stitcher.ask:
+                        break
+                yield from calls.take_end()
+            finally:
+                asked = calls.settle()
+                if close := getattr(events, "close", None):
+                    close()
+
+    async def astream(
+        self,
+        body: Mapping[str, Any],
+        send: Callable[[Result[Json]], Awaitable[AsyncIterable[Any]]],
+        **call: Unpack[CallOptions],
+    ) -> AsyncIterator[Json]:
+        """`stream` for an async `send`."""
+        calls = await asyncio.to_thread(_Calls, self, body, call)
+        asked = True
+        while asked:
+            events = await send(await asyncio.to_thread(calls.plan))
+            try:
+                async for event in events:
+                    for shown in calls.take_event(event):
+                        yield shown
+                    if calls.stitcher.ask:
+                        break
+                for shown in calls.take_end():
+                    yield shown
+            finally:
+                asked = calls.settle()
+                if close := getattr(events, "aclose", None) or getattr(events, "close", None):
+                    await close()
+
     def close(self) -> None:
         """Writes out and closes the store that `config` named. Without one there is nothing to close."""
         if self._own_store:
@@ -171,6 +239,56 @@ class Pruner(Engine):
         if self._window:
             target = target.model_copy(update={"context_window": self._window})
         return target, known_model(target)
+
+
+class _Calls:
+    """The calls for one request of a caller who lets the model ask: `plan` each, take its reply, and `settle` it."""
+
+    def __init__(self, pruner: Pruner, body: Mapping[str, Any], call: CallOptions) -> None:
+        self._pruner = pruner
+        self._body = body
+        self._headers = call.get("headers")
+        self._wire, request = _parsed(body, call.get("api"))
+        self._pruned = pruner.plan(request, replace(pruner._options(request, call), answers_asks=True))
+        self._progress = Progress()
+        self._loop = AskLoop(self._wire)
+        self.stitcher = self._loop.stitcher
+
+    def plan(self) -> Result[Json]:
+        if self._loop.discarded:
+            self._pruned = self._pruner.plan_again(self._pruned, self._loop.discarded[-1].ask, self._progress.usage)
+        self._progress = Progress()
+        self._loop.begin(self._pruned)
+        return _result(self._body, self._wire, self._pruned, self._headers)
+
+    def take_reply(self, reply: Reply) -> Reply:
+        self._progress = Progress(usage=_usage(self._wire, reply), ended=True)
+        data = reply if isinstance(reply, bytes) else jsonio.dumps(reply, _dumped)
+        cleaned = self.stitcher.whole(data)
+        if cleaned is data or self.stitcher.ask:
+            return reply
+        if isinstance(reply, BaseModel):
+            return reply.model_validate(jsonio.loads(cleaned))
+        return cast(Reply, cleaned if isinstance(reply, bytes) else jsonio.loads(cleaned))
+
+    def take_event(self, event: object) -> list[Json]:
+        source = b"data: %b\n\n" % jsonio.dumps(event, _dumped)
+        self._wire.follow(source, self._progress)
+        return _events(self.stitcher.feed(source))
+
+    def take_end(self) -> list[Json]:
+        return _events(self.stitcher.finish())
+
+    def settle(self) -> bool:
+        """True if the model asked, so that a further call is due."""
+        self._pruner.settle(self._pruned, self._progress.usage)
+        if ask := self.stitcher.ask:
+            self._loop.discard(self._pruned, ask, self._progress)
+        return ask is not None
+
+
+def _events(stream: bytes) -> list[Json]:
+    return [event_data(event) for event in stream.split(b"\n\n") if event]
 
 
 def prune(

@@ -15,6 +15,7 @@ from starlette.types import Receive, Send
 from gateway.apis import MESSAGES, RESPONSES, WIRES, wire_at
 from gateway.apis.base import Request
 from gateway.apis.limits import check_text, check_values
+from gateway.asking import Discarded
 from gateway.config.files import count
 from gateway.config.routes import Target
 from gateway.conversation import digest
@@ -23,12 +24,12 @@ from gateway.errors import (
     InvalidRequest,
     TooLarge,
     UpgradeRefused,
-    UpstreamError,
     WinnowError,
     described,
 )
 from gateway.proxy import listing, passthrough, stored
 from gateway.proxy.access import ANONYMOUS
+from gateway.proxy.asking import Asking
 from gateway.proxy.calls import Attempt, Batch, Forwarding, Metering, Response, Transport, unread
 from gateway.proxy.incoming import ClientLeft, Incoming, decompress, receive_body
 from gateway.proxy.planner import Planned, Planner
@@ -77,6 +78,7 @@ class Handler:
         api = _APIS.get(incoming.path, PASSTHROUGH) if incoming.method == "POST" else PASSTHROUGH
         self._subject = Subject(api, ANONYMOUS)
         self._attempts: Sequence[Attempt] = ()
+        self._discarded: Sequence[Discarded] = ()
         self._open_calls = AsyncExitStack()
         self._began = time.perf_counter()
         self._waited = 0.0
@@ -121,7 +123,9 @@ class Handler:
         meter = Metering(Forwarding(services.upstreams, planner.target, self._wire), planner, self._catalog)
         self._attempts = meter.attempts
         self._open_calls.push_async_callback(meter.close)
-        transport: Transport = Retrying(meter, planner, self._catalog)
+        asking = Asking(Retrying(meter, planner, self._catalog), planner)
+        self._discarded = asking.discarded
+        transport: Transport = asking
         if self._wire is RESPONSES:
             transport = stored.Remembering(transport, self._stored(), self._subject.session, planner.target.shadow)
         return await transport.send(planned)
@@ -202,7 +206,8 @@ class Handler:
         asked = time.perf_counter()
         model = await self._catalog.describe(target, self._incoming.secret)
         self._waited = time.perf_counter() - asked
-        return Options(policy, model, _budget(headers.get("x-winnow-budget"), target), scope, self._incoming.time)
+        budget = _budget(headers.get("x-winnow-budget"), target)
+        return Options(policy, model, budget, scope, self._incoming.time, answers_asks=not target.shadow)
 
     def _stored(self) -> stored.StoredResponses:
         return stored.StoredResponses(self._services.store, self._subject.client)
@@ -242,7 +247,7 @@ class Handler:
         await self._write_head(response.status, response.headers)
         try:
             await self._relay_events(response.stream)
-        except UpstreamError as error:
+        except WinnowError as error:
             if not self._attempts:
                 raise  # The reply is in no API's events, so only a broken connection can say that it is cut short.
             await self._open_calls.aclose()
@@ -304,7 +309,9 @@ class Handler:
         audit = self._services.audit
         timing = Timing(self._overhead_ms, self._first_token_ms, self._ms_until(time.perf_counter()))
         try:
-            record = audit_record(self._incoming, self._subject, self._attempts, outcome, timing, audit.store_text)
+            record = audit_record(
+                self._incoming, self._subject, self._attempts, self._discarded, outcome, timing, audit.store_text
+            )
         except Exception as error:
             audit.lose(self._incoming.request_id, error)
         else:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gateway.apis.base import Request
-from gateway.audit.record import VERSION, Record, bounded, pack_plan, reported, stored_text, timestamp
+from gateway.asking import Discarded
+from gateway.audit.record import VERSION, Record, bounded, pack_plan, pack_ranges, reported, stored_text, timestamp
 from gateway.conversation import digest
 from gateway.errors import InvalidRequest, UpstreamError, WinnowError
 from gateway.proxy.calls import Attempt
@@ -78,6 +79,7 @@ def audit_record(
     incoming: Incoming,
     subject: Subject,
     attempts: Sequence[Attempt],
+    discarded: Sequence[Discarded],
     outcome: Outcome,
     timing: Timing,
     store_text: bool | Literal["full"],
@@ -115,11 +117,15 @@ def audit_record(
         prompt_tokens=usage.prompt if usage else None,
         cached_tokens=usage.cached if usage else None,
         cost=_total([bill.cost for bill in bills]),
-        cost_without=_total([bill.cost_without for bill in bills]),
+        cost_without=bills[0].cost_without if bills else None,
         measured=bool(bills) and all(bill.measured for bill in bills),
         usage=reported(usage) if usage else None,
         plan=pack_plan(pruned.conversation, pruned.plan) if pruned else None,
         session=subject.session,
+        asks=len(discarded),
+        asked=_asked(discarded, len(pruned.conversation)) if pruned and discarded else "",
+        discarded_tokens=sum(call.tokens for call in discarded),
+        discarded_cost=_total([call.cost for call in discarded]) or 0.0,
         blame=outcome.blame,
         text=text,
     )
@@ -138,6 +144,16 @@ def own_headers(incoming: Incoming, subject: Subject, attempts: Sequence[Attempt
         values |= {"tokens-in": total, "tokens-out": sent, "tokens-saved": total - sent}
     values["overhead-ms"] = overhead_ms
     return [(f"x-winnow-{name}".encode(), str(value).encode()) for name, value in values.items() if value is not None]
+
+
+def _asked(discarded: Sequence[Discarded], length: int) -> str:
+    """Search words, and numbers that name no message, may quote the conversation and are left out."""
+    asks = [call.ask for call in discarded]
+    numbers = {number for ask in asks for each in ask.ranges for number in range(each.start, min(each.stop, length))}
+    parts = [pack_ranges(sorted(numbers))] if numbers else []
+    if any(ask.words for ask in asks):
+        parts.append("search")
+    return ",".join(parts)
 
 
 def _fallback(attempts: Sequence[Attempt]) -> str | None:

@@ -6,11 +6,12 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
 from gateway import jsonio
+from gateway.apis.base import Request
 from gateway.apis.fields import event_data
 from gateway.models.catalog import Catalog
 from gateway.proxy.calls import Batch, Response, Transport
 from gateway.proxy.planner import Planned, Planner
-from gateway.pruner import Pruned
+from gateway.pruner import Options, Pruned
 
 RETRIES = 3
 # Some upstreams refuse a prompt inside a 200 stream, just after its opening events. Those events wait for the first
@@ -50,13 +51,17 @@ class Retrying:
         if refusal.status in (400, 422):
             mended = planner.wire.mend(request, pruned.rewrite, refusal.body)
             if mended:
-                return await planner.plan(mended, pruned.options)
+                return await self._plan(pruned, mended, pruned.options)
         if not _may_shorten(pruned):
             return None
         model = self.catalog.overflowed(planner.sent(pruned), refusal.status, refusal.body)
         if model is None:
             return None
-        return await planner.plan(request, replace(pruned.options, model=model))
+        return await self._plan(pruned, request, replace(pruned.options, model=model))
+
+    async def _plan(self, refused: Pruned, request: Request, options: Options) -> Planned:
+        pruner = self.planner.pruner
+        return await self.planner.plan_with(request, options, lambda: pruner.plan_retry(refused, request, options))
 
 
 def _may_shorten(pruned: Pruned) -> bool:
