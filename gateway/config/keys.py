@@ -28,7 +28,8 @@ class Keys:
 
     def holder(self, key: str) -> str | None:
         """In a time that depends neither on which key it is nor on how nearly it matches."""
-        presented, found = _hashed(key), None
+        presented = _hashed(key)
+        found = None
         for known, name in self.hashes:
             if hmac.compare_digest(known, presented):
                 found = name

@@ -102,7 +102,8 @@ def load_policy(reference: str, folder: Path) -> Policy:
 
 
 def _locate(reference: str, folder: Path) -> Path:
-    known, path = built_in(), folder / Path(reference).expanduser()
+    known = built_in()
+    path = folder / Path(reference).expanduser()
     if reference.lower() in known:
         return known[reference.lower()]
     if path.is_file():

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.conversation import Message
+from gateway.conversation import Message, digest
 from gateway.search import lexicon, tokens
 from gateway.search.cues import Cue, cues, has_question_mark
 from gateway.search.index import HEADER, IN_LABEL, MAX_COUNT, TERM_SHIFT, Analysis, Index
@@ -70,7 +70,9 @@ class Analyser:
             new = [messages[i] for i in gaps]
             if not stored:
                 return list(map(Analysis.unpack, self._compute(new)))
-            keys, look = [m.key for m in new], sum(len(m.text) + _PER_MESSAGE for m in new) > _WORTH_LOOKING
+            # These keys encrypt the records, so they cannot be the messages' own, which stored plans hold in part.
+            keys = [digest(message.key, message.text.encode()) for message in new]
+            look = sum(len(message.text) + _PER_MESSAGE for message in new) > _WORTH_LOOKING
             records = self._records.fill(keys, lambda unseen: self._compute([new[i] for i in unseen]), look)
             return list(map(Analysis.unpack, records))
 
