@@ -13,7 +13,7 @@ from gateway.config.settings import Config, load_config
 from gateway.errors import ConfigError, described
 
 _STDERR = 2
-_ASSIGNMENT = re.compile(r"""(?:export\s+)?(?P<name>[A-Za-z_]\w*)\s*=\s*(?P<quote>["']?)(?P<value>[^\0]*?)(?P=quote)""")
+_ASSIGNMENT = re.compile(r"""(export\s+)?(?P<name>[A-Za-z_]\w*)\s*=\s*(?P<quote>["']?)(?P<value>[^\0"']*)(?P=quote)""")
 
 
 @dataclass(frozen=True)

@@ -127,6 +127,21 @@ def test_a_web_page_cannot_spend_the_gateways_keys(local, upstream, headers):
     assert len(upstream.requests) == before
 
 
+@pytest.mark.parametrize("mark", ["forwarded", "x-forwarded-for", "x-forwarded-proto", "x-real-ip", "via"])
+def test_without_gateway_keys_a_held_key_is_not_spent_for_a_reverse_proxy(local, keyed, upstream, mark):
+    before = len(upstream.requests)
+    assert code(ask(local, headers={mark: "192.0.2.1"})) == (403, "forbidden")
+    assert len(upstream.requests) == before
+    assert ask(keyed, headers={mark: "192.0.2.1", **bearer(BOB)}).is_success
+
+
+def test_without_gateway_keys_a_pages_preflight_is_refused(local):
+    headers = {"origin": "https://page.example", "access-control-request-method": "POST"}
+    response = CLIENT.options(f"{local.url}/v1/chat/completions", headers=headers)
+    assert response.status_code == 403
+    assert "access-control-allow-origin" not in response.headers
+
+
 @pytest.mark.parametrize("headers", [{}, {"host": "localhost:1"}, {"host": "[::1]"}, {"origin": "app://editor"}])
 def test_programs_on_the_machine_need_no_key(local, headers):
     assert ask(local, headers=headers).is_success
