@@ -51,7 +51,7 @@ def _responses(messages, tools):
             thought = {"type": "reasoning", "id": f"rs_{place}", "summary": summary, "encrypted_content": "gAAA" * 300}
             own = [thought, {**own[0], "id": f"rs_{place}-"}, *own[1:]]
         items += own
-    body = {"input": items, **({"instructions": instructions} if instructions else {})}
+    body = {"input": items, "store": False, **({"instructions": instructions} if instructions else {})}
     return {**body, **({"tools": [{"type": "function", **tool} for tool in tools]} if tools else {})}
 
 

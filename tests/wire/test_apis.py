@@ -53,7 +53,9 @@ def test_a_message_is_read_once(api):
 
 
 @each_api
-@pytest.mark.parametrize("whole", [agent_run(70, seed=3), [SYSTEM, *history(130, seed=3)[:-1]]], ids=["agent", "chat"])
+@pytest.mark.parametrize(
+    "whole", [agent_run(50, seed=3, lines=120), [SYSTEM, *history(130, seed=3)[:-1]]], ids=["agent", "chat"]
+)
 def test_a_held_prefix_is_rendered_to_the_same_bytes_on_the_next_turn(pruner, api, whole):
     model, held, before = Model(price=3, cache=PromptCache(0.1, 1.25)), 0, None
     for stop in range(len(whole) - 30, len(whole) + 1, 2):
