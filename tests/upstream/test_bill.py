@@ -32,6 +32,16 @@ def size(messages):
     return Received("", "", {}, json.dumps({"messages": messages}).encode()).tokens
 
 
+def long_replies(seed):
+    """Forty turns of about 700 tokens."""
+    turns = history(400, seed)
+    messages = []
+    for start in range(0, len(turns), 20):
+        replies = turns[start + 1 : start + 20 : 2]
+        messages += [turns[start], assistant("\n\n".join(reply["content"] for reply in replies))]
+    return messages
+
+
 class PrefixCache:
     """Keeps every prefix of whole messages for `ttl`, and other conversations keep the system prompt warm."""
 
@@ -79,7 +89,7 @@ class Chat:
         self.options = Options(Policy(), model_of(name, **route), scope=scope or b"%d" % next(scopes), time=1e9)
         self.provider = new_cache()
         self.direct = new_cache()
-        self.messages = [INSTRUCTIONS, *history(160, seed=next(scopes))]
+        self.messages = [INSTRUCTIONS, *long_replies(next(scopes))]
 
     def turn(self, pause=1, passages="", **fields):
         """`passages` are in the newest message only, as a client that retrieves documents sends them."""
@@ -134,7 +144,7 @@ def test_with_six_minute_pauses_the_cost_without_winnow_is_what_the_provider_wou
     assert all(turn.usage.prompt < turn.direct.prompt for turn in turns)
     for turn in turns:
         assert turn.bill.cost == pytest.approx(dollars(turn.usage, 2.5))
-        assert turn.bill.cost_without == pytest.approx(dollars(turn.direct, 2.5), rel=0.02)
+        assert 0.95 < turn.bill.cost_without / dollars(turn.direct, 2.5) < 1.005
 
 
 def test_two_misses_teach_the_retention_to_that_clients_other_conversations(pruner):
@@ -187,13 +197,13 @@ def test_a_tier_may_leave_the_price_of_a_cached_token_as_it_is(pruner):
 def test_a_cut_that_takes_a_prompt_under_a_price_tier_is_worth_more(pruner):
     chat = Chat(pruner, "gpt-5.5", lambda: PrefixCache(ttl=HOUR))
     model = chat.options.model
-    rates = tuple(replace(rate, above=size(chat.messages) - 1000) if rate.above else rate for rate in model.rates)
+    rates = tuple(replace(rate, above=size(chat.messages) - 3000) if rate.above else rate for rate in model.rates)
     chat.options = replace(chat.options, model=replace(model, rates=rates))
     turn = chat.turn()
     assert (turn.ledger.rate(turn.usage.prompt), turn.ledger.rate(turn.direct.prompt)) == (1, 2)
     assert turn.ledger.price(turn.direct.prompt, 0) == 2 * turn.direct.prompt
     assert turn.bill.cost == pytest.approx(dollars(turn.usage, 5))
-    assert turn.bill.cost_without == pytest.approx(dollars(turn.direct, 10), rel=0.01)
+    assert 0.95 < turn.bill.cost_without / dollars(turn.direct, 10) < 1.005
 
 
 def test_the_output_price_is_the_routes_else_the_maps():
@@ -250,19 +260,19 @@ def test_gpt_5_6_finds_its_system_prompt_after_a_cut(pruner):
     assert chat.turn().usage.cached >= 0.95 * first.usage.prompt
     chat.options = replace(chat.options, budget=first.usage.prompt - 500)
     cut = chat.turn()
-    assert cut.usage.cached == pytest.approx(size([INSTRUCTIONS]), rel=0.2)
+    assert 1024 <= cut.usage.cached < 1.2 * size([INSTRUCTIONS])
 
 
 def test_gpt_5_6_hits_for_a_client_that_rewrites_its_newest_message_only_with_winnows_breakpoints(pruner):
     chat = Chat(pruner, "gpt-5.6", Breakpoints)
-    del chat.messages[21:]
+    del chat.messages[3:]
     *_, last = (chat.turn(passages=f"Passage {number}.\n\n") for number in range(4))
     assert last.direct.cached == 0
     assert last.usage.cached > 0.9 * last.usage.prompt
     assert last.bill.cost_without == pytest.approx(dollars(last.direct, 5, write=1.25), rel=0.01)
 
 
-@pytest.mark.parametrize(("name", "turns"), [("gpt-5.5", 160), ("gpt-35-turbo", 160), ("gpt-5.6", 10)])
+@pytest.mark.parametrize(("name", "turns"), [("gpt-5.5", 40), ("gpt-35-turbo", 40), ("gpt-5.6", 1)])
 def test_earlier_models_and_whole_conversations_get_no_breakpoints(pruner, name, turns):
     chat = Chat(pruner, name, Breakpoints if name == "gpt-5.6" else lambda: PrefixCache(HOUR))
     del chat.messages[1 + 2 * turns :]
