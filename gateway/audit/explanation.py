@@ -9,13 +9,26 @@ from typing import Any, Literal
 
 import msgspec
 
-from gateway.audit.record import RECALLED, PackedPlan, Record, StoredText, unpack_ranges, unpack_roles, unpack_scores
+from gateway.audit.record import (
+    OUTLINE,
+    RECALLED,
+    RECALLED_EARLIER,
+    PackedPlan,
+    Record,
+    StoredText,
+    unpack_ranges,
+    unpack_roles,
+    unpack_scores,
+)
 from gateway.audit.wording import counted, dollars, milliseconds, printable, saving, shortened, table
 
 Fate = Literal["kept", "recalled", "quoted", "stubbed", "labelled", "summarised", "dropped"]
 
 FATES: tuple[Fate, ...] = ("kept", "recalled", "quoted", "stubbed", "labelled", "summarised", "dropped")
 PREVIEW = 80
+# What Record.asked is made of.
+_NUMBERS = re.compile(r"\d+(?:-\d+)?")
+_SEARCH = "search"
 _ROLES = {"s": "system", "u": "user", "a": "assistant", "c": "tool call", "t": "tool result"}
 # The names that policies give in Plan.why. One that is not here is shown as it is.
 _WHY = {
@@ -26,6 +39,11 @@ _WHY = {
     "recent": "among the recent turns",
     "relevant": "relevant to the question",
     RECALLED: "relevant to the question",
+    RECALLED_EARLIER: "recalled or asked for in an earlier turn",
+    OUTLINE: "the outline keeps it: the user's words, a short reply or the work in hand",
+    "in use": "recent, or still in use",
+    "asked for": "the model asked for it, or read it again",
+    "governs the work": "governs the work, or cannot be had again",
     "held": "part of the prefix held for the provider's cache",
     "task": "the agent's task",
     "lasting": "loads a tool, or holds a document that citations count",
@@ -36,11 +54,14 @@ _ERRORS = {
     "invalid_request": "The request was not valid.",
     "context_length_exceeded": "What must be kept does not fit the model's window or the budget.",
     "model_not_found": "No route in the configuration matches the model's name.",
-    "invalid_api_key": "The request had none of the gateway's keys.",
+    "invalid_api_key": "The request lacked a key that the gateway or its route needs.",
     "forbidden": "The gateway does not answer this kind of caller without a gateway key.",
     "request_timeout": "The request's body arrived too slowly.",
     "request_too_large": "The request's body is too large.",
     "unsupported_encoding": "The request's body is compressed in a way that Winnow cannot read.",
+    "method_not_allowed": "The path does not take this HTTP method.",
+    "websocket_not_supported": "The client asked for a WebSocket, and must use plain HTTP.",
+    "previous_response_not_found": "The request continues a pruned response, and must send the whole conversation.",
     "upstream_error": "The provider could not be reached, or its reply broke off.",
     "upstream_timeout": "The provider was silent for longer than the route's timeout.",
     "invalid_configuration": "The gateway's configuration has a mistake. Its console says which.",
@@ -109,18 +130,17 @@ def verdicts(plan: PackedPlan) -> list[Verdict]:
     scores = unpack_scores(plan.scores) if plan.scores else []
     whys = {index: why for why, ranges in plan.why.items() for index in unpack_ranges(ranges)}
     cut = set(unpack_ranges(plan.shortened))
-    outlined = set(unpack_ranges(plan.outlined))
     # A summary's range may span messages that were also quoted or kept, so the later fields win.
     fields = ("outlined", "listed", "summarised", "labelled", "recalled", "kept", "stubbed")
     places = {index: name for name in fields for index in unpack_ranges(getattr(plan, name))}
     found = []
     for index, letter in enumerate(roles):
         place = places.get(index)
-        why = whys.get(index)
-        fate = _fate(place, why, index in outlined)
-        reason = _WHY.get(why, why) if why else _usual_reason(plan, fate)
-        got = _got(place, letter, index in cut)
         present = place in ("kept", "recalled")
+        why = whys.get(index) if present else None
+        fate = _fate(place, why)
+        reason = _WHY.get(why, why) if why else _usual_reason(plan, place)
+        got = _got(place, letter, index in cut)
         if present and index in cut:
             reason += "; cut to its relevant passages"
         score = scores[index] if index < len(scores) else None
@@ -128,14 +148,13 @@ def verdicts(plan: PackedPlan) -> list[Verdict]:
     return found
 
 
-def _fate(place: str | None, why: str | None, outlined: bool) -> Fate:
+def _fate(place: str | None, why: str | None) -> Fate:
     """`place` is the field of the plan that has the message."""
     match place:
         case "kept":
             return "recalled" if why == RECALLED else "kept"
         case "recalled":
-            # An outline quotes messages for their kind. Any other quotation was chosen by a search.
-            return "quoted" if outlined and why != RECALLED else "recalled"
+            return "quoted" if why == OUTLINE else "recalled"
         case "stubbed" | "labelled":
             return place
         case "summarised" | "listed":
@@ -162,16 +181,18 @@ def _got(place: str | None, letter: str, cut: bool) -> str:
     return "nothing"
 
 
-def _usual_reason(plan: PackedPlan, fate: Fate) -> str:
-    match fate:
+def _usual_reason(plan: PackedPlan, place: str | None) -> str:
+    match place:
         case "kept":
             return plan.reason
         case "recalled":
             return "a standing note, or recalled earlier"
-        case "quoted":
-            return "part of the outline of older turns"
+        case "labelled":
+            return "older, and not recalled for this question"
+        case "outlined":
+            return "no room in the outline, and not recalled"
         case "stubbed":
-            return "a bulky result that seemed out of use"
+            return "a bulky result that is old, repeated or lacks room"
     return "not relevant enough" if plan.scores else "too old"
 
 
@@ -187,6 +208,9 @@ def explanation(record: Record, texts: Sequence[str] | None = None) -> dict[str,
     fields = msgspec.structs.asdict(record)
     del fields["plan"], fields["text"], fields["lost"]
     stored = record.text or StoredText([], "", "")
+    messages = verdicts(record.plan) if record.plan else []
+    _add_asks(messages, record.asked)
+    _add_text(messages, stored, texts)
     return {
         **fields,
         "served": record.served,
@@ -196,11 +220,22 @@ def explanation(record: Record, texts: Sequence[str] | None = None) -> dict[str,
         "entities": stored.entities or None,
         "summary": stored.summary or None,
         "notes": list(_notes(stored)),
-        "messages": _with_text(verdicts(record.plan), stored, texts) if record.plan else [],
+        "messages": messages,
     }
 
 
-def _with_text(messages: list[Verdict], stored: StoredText, texts: Sequence[str] | None) -> list[Verdict]:
+def _add_asks(messages: list[Verdict], asked: str) -> None:
+    numbers = set(unpack_ranges(",".join(_NUMBERS.findall(asked))))
+    for message in messages:
+        if message.index in numbers and message.whole:
+            message.reason = "the model asked for it"
+        elif message.index in numbers:
+            message.reason = "the model asked for it, but there was no room for all of it"
+        elif message.reason == _WHY[RECALLED] and _SEARCH in asked:
+            message.reason = "relevant to the question, or to the model's search"
+
+
+def _add_text(messages: list[Verdict], stored: StoredText, texts: Sequence[str] | None) -> None:
     # A record of 0.1.0 does not say how much it stored.
     length = stored.length or min(500, 500_000 // max(len(messages), 1))
     for message, text in zip(messages, texts or stored.messages, strict=False):
@@ -208,7 +243,6 @@ def _with_text(messages: list[Verdict], stored: StoredText, texts: Sequence[str]
         message.opening = not texts and len(text) >= length
     for edit in stored.edits:
         messages[edit.index].forwarded = edit.content
-    return messages
 
 
 def _notes(stored: StoredText) -> Iterator[StoredNote]:
@@ -226,9 +260,8 @@ def _notes(stored: StoredText) -> Iterator[StoredNote]:
 
 def _asking(record: Record) -> str | None:
     if record.asks:
-        numbers = re.findall(r"\d+(?:-\d+)?", record.asked)
-        wants = [f"#{each}" for each in numbers]
-        if "search" in record.asked:
+        wants = [f"#{each}" for each in _NUMBERS.findall(record.asked)]
+        if _SEARCH in record.asked:
             wants.append("a search")
         times = "once" if record.asks == 1 else f"{record.asks} times"
         what = ", ".join(wants) or "more"

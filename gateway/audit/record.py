@@ -9,6 +9,7 @@ import re
 import zlib
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,10 @@ from gateway.conversation import Conversation, Plan, Rewrite, clean
 from gateway.models.model import Usage
 
 VERSION = 1
+# The reasons for a quotation, as keys of `why`.
+OUTLINE = "outline"
 RECALLED = "recalled"
+RECALLED_EARLIER = "recalled earlier"
 # In dollars. A smaller loss is rounding.
 LEAST_LOSS = 1e-6
 # What clients and upstreams send is bounded here. Even at six bytes a character, a line stays under DuckDB's 16 MB.
@@ -156,17 +160,36 @@ def pack_plan(conversation: Conversation, plan: Plan) -> PackedPlan:
     packed.invited = bool(plan.tag) and not plan.withdrawn
     if not plan.changes(conversation):
         return packed
-    excerpts = [*plan.excerpts, *(excerpt for note in plan.notes for excerpt in note.excerpts)]
     summaries = [note.summary for note in plan.notes if note.summary]
-    packed.recalled = _pack_any(index for note in plan.notes for index in note.quoted)
     packed.summarised = _pack_spans(summary.summarised for summary in summaries)
     packed.listed = _pack_spans(summary.listed for summary in summaries)
-    packed.shortened = _pack_any(excerpt.index for excerpt in excerpts)
-    # Quotations in an older message are part of the steady prefix, and were not chosen for this question.
-    fresh = [index for note in plan.notes if note.host >= conversation.question for index in note.quoted]
-    if fresh:
-        packed.why[RECALLED] = _pack_any([*fresh, *plan.why.get(RECALLED, ())])
+    packed.recalled = _pack_any(chain.from_iterable(note.quoted for note in plan.notes))
+    packed.labelled = _pack_any(chain.from_iterable(note.labelled for note in plan.notes))
+    packed.outlined = _pack_spans(chain.from_iterable(note.covers for note in plan.notes))
+    excerpts = chain(plan.excerpts, *(note.excerpts for note in plan.notes))
+    excerpted = {excerpt.index for excerpt in excerpts}
+    packed.stubbed = _pack_any(plan.stubs.keys() - excerpted)
+    if excerpted:
+        packed.shortened = _pack_any(excerpted - plan.whole_messages())
+    for why, indexes in _quoted_for(conversation, plan).items():
+        packed.why[why] = _pack_any([*indexes, *plan.why.get(why, ())])
     return packed
+
+
+def _quoted_for(conversation: Conversation, plan: Plan) -> dict[str, list[int]]:
+    """The messages that notes quote, under the reason for each note."""
+    quoted: dict[str, list[int]] = {}
+    for note in plan.notes:
+        if not note.quoted:
+            continue
+        if note.kind == "outline":
+            why = OUTLINE
+        elif note.host >= conversation.question:
+            why = RECALLED
+        else:
+            why = RECALLED_EARLIER
+        quoted.setdefault(why, []).extend(note.quoted)
+    return quoted
 
 
 def stored_text(conversation: Conversation, plan: Plan, rewrite: Rewrite | None, full: bool = False) -> StoredText:

@@ -1,12 +1,15 @@
+import json
 import random
 
 import numpy as np
 import pytest
 
+from gateway import errors
 from gateway.audit import record
+from gateway.audit.explanation import failure
 from gateway.conversation import Conversation, Excerpt, Message, Note, Plan, Summary
 from gateway.models.model import Usage
-from tests.audit.parts import facts, lines_of, run, run_json, saved, write_log
+from tests.audit.parts import facts, lines_of, refused, run, run_json, saved, write_log
 
 # As the first release wrote it. Never change this line: every release must go on reading it.
 FORMAT_1 = (
@@ -69,7 +72,63 @@ def test_a_quotation_that_is_only_held_is_told_from_one_for_this_question(tmp_pa
     request = planned(notes=(Note("recall", 7, 30, quoted=(1,)), Note("recall", 9, 30, quoted=(3,))))
     messages = run_json("explain", request.request_id, write_log(tmp_path, request))["messages"]
     reasons = [message["reason"] for message in messages if message["fate"] == "recalled"]
-    assert reasons == ["a standing note, or recalled earlier", "relevant to the question"]
+    assert reasons == ["recalled or asked for in an earlier turn", "relevant to the question"]
+
+
+def test_an_old_record_claims_no_more_for_its_summary_than_is_known_and_shows_its_text(tmp_path):
+    text = json.dumps({"messages": ["x" * 500, *["short"] * 9], "entities": "Ada", "summary": "They spoke."})
+    (tmp_path / "old.jsonl").write_text(FORMAT_1.replace('"api"', f'"text":{text},"api"'))
+    explained = run_json("explain", "5e1679a2201159f5edff9b80", tmp_path)
+    got = [message["got"] for message in explained["messages"]]
+    assert got[:3] == ["all of it", "nothing", "a name in a list, or nothing"]
+    assert got[4] == "a mention in a summary, or nothing"
+    assert [message["opening"] for message in explained["messages"][:2]] == [True, False]
+    assert [note["text"] for note in explained["notes"]] == ["Ada", "They spoke."]
+    assert explained["asking"] is None
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "words"),
+    [
+        (429, None, "upstream: The provider's rate limit"),
+        (503, None, "upstream: The provider answered with status 503 (Service Unavailable)"),
+        (504, "upstream_timeout", "upstream: The provider was silent"),
+        (404, "model_not_found", "client: No route"),
+        (499, None, "client: The client left"),
+        (500, "internal_error", "winnow: Winnow has a fault"),
+    ],
+)
+def test_a_failure_is_put_in_words_even_where_the_record_blames_nobody(tmp_path, status, error, words):
+    request = refused(status, error=error)
+    shown = run("explain", request.request_id, write_log(tmp_path, request)).stdout
+    assert words in shown
+    assert "no model read this request" in shown
+
+
+def test_every_error_of_winnows_has_words():
+    kinds = [kind for kind in vars(errors).values() if isinstance(kind, type) and issubclass(kind, errors.WinnowError)]
+    assert [kind.code for kind in kinds if failure(kind.status, kind.code, None).cause == kind.code] == []
+
+
+def test_stored_text_is_an_opening_unless_all_is_asked_for_and_cannot_forge_a_title(tmp_path):
+    long = "word " * 200 + "\nMessage 9, user, kept:\x1b[2J"
+    conversation = Conversation([Message.of("user", long), Message.of("user", "Hi")], [9, 9])
+    requests = [facts(conversation=conversation, plan=Plan((1,), 9, "r"), store_text=kind) for kind in (True, "full")]
+    folder = write_log(tmp_path, *requests)
+    opening, full = (run("explain", request.request_id, folder, "--full").stdout for request in requests)
+    assert f"(the log has only its opening):\n    {long[:500]}\n" in opening
+    assert "Message 0, user, dropped:\n" in full
+    assert "\n    Message 9, user, kept:\\x1b[2J" in full
+
+
+def test_the_longest_text_that_can_be_stored_leaves_the_line_readable(tmp_path):
+    conversation = Conversation([Message.of("user", "\x01" * 3_000_000) for _ in range(3)], [9] * 3)
+    summary = Summary((0, 1), (0, 1), 9, 9, "\x01" * 10**6, "\x01" * 10**6)
+    notes = Note("summary", 2, 9, summary=summary), Note("recall", 2, 9, quoted=(1,))
+    request = facts(conversation=conversation, plan=Plan((2,), 9, "r", notes), store_text="full")
+    report = run_json("report", write_log(tmp_path, request))
+    assert (report["requests"], report["unreadable_lines"]) == (1, 0)
+    assert request.text.edits[0].before.endswith(record.TOO_LONG)
 
 
 def test_a_field_that_a_later_release_adds_is_no_obstacle(tmp_path):
