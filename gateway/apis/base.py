@@ -38,7 +38,7 @@ class WireMessage(Message):
     citable: bool = False
     """It holds a document or a search result, which citations name by their positions in the request."""
     cites: bool = False
-    """It holds such a citation."""
+    """It holds such a citation, or a document that invites one."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -135,11 +135,13 @@ class MessageBuilder:
         """The next reply may cite it, by a position that the client will look up in its own list of documents."""
         citations = document.get("citations")
         self.citable = True
-        self.lasting |= isinstance(citations, dict) and bool(citations.get("enabled"))
+        if isinstance(citations, dict) and citations.get("enabled"):
+            self.lasting = True
+            self.cites = True
 
 
 def with_cited_sources(messages: list[M]) -> list[M]:
-    """Once a reply has cited a document by its position, every document must stay to be counted."""
+    """Once one document has been or may be cited by its position, every document must stay to be counted."""
     if not any(message.cites for message in messages):
         return messages
     return [replace(each, lasting=True) if each.citable and not each.lasting else each for each in messages]

@@ -155,7 +155,7 @@ def test_citations_keep_their_documents(pruner, policy, cited):
     fields = {} if cited else {"citations": {"enabled": True}}
     sent = body(
         *history(15, 1),
-        user([document("lease", **fields), text("File this.")]),
+        user([document("lease"), text("File this.")]),
         assistant("Filed."),
         *history(15, 2),
         user([document("will", **fields), text("And this one?")]),
