@@ -13,7 +13,7 @@ from gateway.policies.base import UNLIMITED, Algorithm, Context, Decision
 from gateway.policies.dycp import dycp
 from gateway.policies.notes import SUMMARY_FRAME, rewrite
 from gateway.policies.recent import off, recent
-from gateway.search import tokens
+from gateway.search import estimates, tokens
 from gateway.search.analysis import Analyser
 from gateway.search.components import ComponentLoader, SummaryWriter
 from gateway.search.features import Features
@@ -148,12 +148,17 @@ class Engine:
         return self._decide(request, options, ledger, pruned.lineage, analyses, pruned.asks)
 
     def fall_back(self, request: Request, options: Options) -> Pruned:
-        """For when `plan` fails: whole if that fits, else the newest turns. It needs no store and no model."""
+        """For when `plan` fails: whole if that fits, else the newest turns. It is quick, and needs no model."""
         options = replace(options, policy=Policy(algorithm="recent", pin=options.policy.pin))
-        conversation = self._measure(request, None)
+        if estimates.is_too_long(request.messages, request.schemas):
+            conversation = estimates.estimated(request.messages, request.schemas, self._analyser)
+            features: Features = estimates.EstimatedFeatures(conversation, self._analyser)
+        else:
+            conversation = self._measure(request, None)
+            features = Features(conversation, self._analyser)
         ledger = _ledger(request, options, conversation)
         algorithm = off if request.history_upstream else recent
-        decision = algorithm(_context(request, options, ledger, Features(conversation, self._analyser), ()))
+        decision = algorithm(_context(request, options, ledger, features, ()))
         changes = rewrite(conversation, decision.plan) if decision.plan.changes(conversation) else None
         return Pruned(request, options, conversation, decision, changes, ledger, None)
 

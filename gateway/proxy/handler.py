@@ -31,6 +31,7 @@ from gateway.proxy import listing, passthrough, stored
 from gateway.proxy.access import ANONYMOUS
 from gateway.proxy.asking import Asking
 from gateway.proxy.calls import Attempt, Batch, Forwarding, Metering, Response, Transport, unread
+from gateway.proxy.compaction import RemovingNotes
 from gateway.proxy.incoming import ClientLeft, Incoming, decompress, receive_body
 from gateway.proxy.planner import Planned, Planner
 from gateway.proxy.recording import (
@@ -126,6 +127,8 @@ class Handler:
         asking = Asking(Retrying(meter, planner, self._catalog), planner)
         self._discarded = asking.discarded
         transport: Transport = asking
+        if self._wire is RESPONSES and planned.pruned.request.compacts:
+            transport = RemovingNotes(transport)
         if self._wire is RESPONSES:
             transport = stored.Remembering(transport, self._stored(), self._subject.session, planner.target.shadow)
         return await transport.send(planned)

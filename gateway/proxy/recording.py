@@ -126,6 +126,7 @@ def audit_record(
         asked=_asked(discarded, len(pruned.conversation)) if pruned and discarded else "",
         discarded_tokens=sum(call.tokens for call in discarded),
         discarded_cost=_total([call.cost for call in discarded]) or 0.0,
+        rereads=attempts[0].planned.pruned.plan.rereads if attempts else 0,
         blame=outcome.blame,
         text=text,
     )

@@ -1,8 +1,9 @@
 """What is computed once for a message and kept: its size, its cues, its terms and its embedding."""
 
+import math
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -24,6 +25,8 @@ _FIRST_CLAUSE = re.compile(r"[^\n]{1,60}?(?:[.!?:](?=\s)|\n)")
 _PER_MESSAGE = 100
 # A turn's few new lines are seldom in the store, and asking it takes as long as analysing this many characters.
 _WORTH_LOOKING = 2000
+# Characters that are analysed and stored at a time. That bounds memory, and work that is stopped is not all lost.
+_BATCH = 2**19
 # Enough for about twenty conversations of 100k tokens, or forty of 20k.
 _INDEX_BYTES = 48 * 2**20
 # A conversation's index is looked for under this many of its first texts.
@@ -63,20 +66,27 @@ class Analyser:
         """For a conversation that will not be searched."""
         return self._sizes.fill([m.key for m in messages], lambda gaps: [tokens.size(messages[i]) for i in gaps])
 
+    def known_size(self, message: Message) -> int | None:
+        analysis = self._analyses.get(message.key)
+        return analysis.size if analysis else self._sizes.get(message.key)
+
     def analyse(self, messages: Sequence[Message], stored: bool = True) -> list[Analysis]:
         """Unless `stored`, the store is neither read nor written."""
 
         def fetch(gaps: list[int]) -> list[Analysis]:
-            new = [messages[i] for i in gaps]
-            if not stored:
-                return list(map(Analysis.unpack, self._compute(new)))
-            # These keys encrypt the records, so they cannot be the messages' own, which stored plans hold in part.
-            keys = [digest(message.key, message.text.encode()) for message in new]
-            look = sum(len(message.text) + _PER_MESSAGE for message in new) > _WORTH_LOOKING
-            records = self._records.fill(keys, lambda unseen: self._compute([new[i] for i in unseen]), look)
-            return list(map(Analysis.unpack, records))
+            analyses = []
+            for batch in _batches([messages[i] for i in gaps]):
+                records = self._stored(batch) if stored else self._compute(batch)
+                analyses += list(map(Analysis.unpack, records))
+            return analyses
 
         return self._analyses.fill([message.key for message in messages], fetch)
+
+    def _stored(self, messages: Sequence[Message]) -> list[bytes]:
+        # These keys encrypt the records, so they cannot be the messages' own, which stored plans hold in part.
+        keys = [digest(message.key, message.text.encode()) for message in messages]
+        look = sum(len(message.text) + _PER_MESSAGE for message in messages) > _WORTH_LOOKING
+        return self._records.fill(keys, lambda unseen: self._compute([messages[i] for i in unseen]), look)
 
     def index(self, texts: list[Analysis]) -> Index:
         """Extends the index of the conversation's previous turn, if this process still has it."""
@@ -91,17 +101,38 @@ class Analyser:
         return self.analyse([Message.of("user", text) for text in texts], stored=False)
 
     def _compute(self, messages: Sequence[Message]) -> list[bytes]:
-        words, ids = self.lexicon, [tokens.encode(message.text) for message in messages]
+        words = self.lexicon
+        ids = [tokens.encode(tokens.readable(message.text)) for message in messages]
         postings, bounds = _postings(words, ids, [tokens.encode(_lead(message)) for message in messages])
         terms, spans = postings >> TERM_SHIFT, list(map(slice, bounds, bounds[1:]))
         weights = words.weights[terms] * np.sqrt(postings & MAX_COUNT, dtype=np.float32)
         sums = np.array([weights[span] @ words.vectors(terms[span]) for span in spans])
         head = np.empty(len(messages), HEADER)
-        head["size"] = [len(own) + tokens.beside_text(message) for message, own in zip(messages, ids, strict=True)]
+        head["size"] = [_size(message, len(own)) for message, own in zip(messages, ids, strict=True)]
         head["cues"] = list(map(_cues, messages))
         head["postings"] = [span.stop - span.start for span in spans]
         head["vector"] = np.rint(sums * (127 / np.maximum(np.sqrt(np.vecdot(sums, sums))[:, None], 1)))
         return [own.tobytes() + postings[span].tobytes() for own, span in zip(head, spans, strict=True)]
+
+
+def _batches(messages: Sequence[Message]) -> Iterator[list[Message]]:
+    batch: list[Message] = []
+    length = 0
+    for message in messages:
+        batch.append(message)
+        length += len(message.text) + _PER_MESSAGE
+        if length >= _BATCH:
+            yield batch
+            batch = []
+            length = 0
+    if batch:
+        yield batch
+
+
+def _size(message: Message, read: int) -> int:
+    """`read` is the tokens of as much of its text as is readable."""
+    share = min(1, tokens.MOST_READ / max(len(message.text), 1))
+    return math.ceil(read / share) + tokens.beside_text(message)
 
 
 def _lead(message: Message) -> str:
@@ -112,7 +143,7 @@ def _lead(message: Message) -> str:
 
 def _cues(message: Message) -> int:
     if message.role == "user":
-        return cues(message.content) | Cue.USER
+        return cues(tokens.readable(message.content)) | Cue.USER
     return Cue.QUESTION if message.role == "assistant" and has_question_mark(message.content) else 0
 
 

@@ -69,6 +69,11 @@ def count(text: str, most_read: int = MOST_READ) -> int:
     return math.ceil(len(text) * density([text], most_read))
 
 
+def readable(text: str) -> str:
+    """The text, or a sample that stands for it."""
+    return text if len(text) <= MOST_READ else sample([text], MOST_READ)
+
+
 def density(texts: Sequence[str], most_read: int) -> float:
     """Tokens for each character, from a sample."""
     read = sample(texts, most_read)
