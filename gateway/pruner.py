@@ -3,37 +3,33 @@
 import asyncio
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, cast, overload
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast, overload
 
 from pydantic import BaseModel
 
 from gateway import jsonio
-from gateway.apis import CHAT, MESSAGES, WIRES, guess_wire
-from gateway.apis.base import Json, Progress, Request, Wire
-from gateway.apis.fields import choice, event_data
+from gateway.apis.base import Json, Progress, Request
+from gateway.apis.fields import event_data
 from gateway.asking import AskLoop
 from gateway.config.files import SHIPPED, parse_tokens
 from gateway.config.policy import Policy, load_policy
 from gateway.config.routes import Route, Target, resolve
 from gateway.config.settings import home, load_config, read_routes
-from gateway.conversation import Plan, digest
+from gateway.conversation import digest
 from gateway.engine import Engine, Options, Pruned
-from gateway.errors import InvalidRequest
 from gateway.models.known import known_model
-from gateway.models.model import Bill, Model, Usage
+from gateway.models.model import Bill, Model
+from gateway.sdk import Result, as_json, parse_body, result_of, usage_of
 from gateway.search.interfaces import RemoteModels
 from gateway.state.store import Store, open_store
 
 __all__ = ["Options", "Pruned", "Pruner", "Result", "prune"]
 
-Body = TypeVar("Body", Json, bytes)
 Reply = TypeVar("Reply")
 
-# The fields in which the APIs carry a conversation.
-_HISTORY = ("messages", "input")
 _MOST_MODELS = 1024
 
 
@@ -49,35 +45,6 @@ class CallOptions(TypedDict, total=False):
     """Nothing that is held for one user serves another."""
     headers: Mapping[str, str] | None
     """Those that the caller will send."""
-
-
-@dataclass(frozen=True)
-class Result(Generic[Body]):
-    """What to send in place of a request. Tokens are as Winnow counts them, with tools and attachments."""
-
-    body: Body = field(repr=False)
-    """A dict for a dict, and bytes for bytes."""
-    headers: Mapping[str, str] = field(repr=False)
-    """The caller's own, with any that the pruned body needs."""
-    tokens_in: int
-    tokens_out: int
-    wire: Wire = field(repr=False)
-    pruned: Pruned = field(repr=False)
-
-    @property
-    def tokens_saved(self) -> int:
-        return self.tokens_in - self.tokens_out
-
-    @property
-    def plan(self) -> Plan:
-        return self.pruned.plan
-
-    @property
-    def messages(self) -> list[Any]:
-        """The body's `messages`, or in the Responses API its `input`."""
-        body = jsonio.loads(self.body) if isinstance(self.body, bytes) else self.body
-        history = body.get("messages") or body.get("input") or []
-        return [{"role": "user", "content": history}] if isinstance(history, str) else history
 
 
 class Pruner(Engine):
@@ -121,11 +88,11 @@ class Pruner(Engine):
 
     def prune(self, body: bytes | Mapping[str, Any], **call: Unpack[CallOptions]) -> Result[Any]:
         """`body` is a request of any of the three APIs. Raises InvalidRequest, which may be a ContextOverflow."""
-        wire, request = _parsed(body, call.get("api"))
+        wire, request = parse_body(body, call.get("api"))
         pruned = self.plan(request, self._options(request, call))
         # The caller may never report, and the next turn must find this plan all the same.
         self.settle(pruned, None)
-        return _result(body, wire, pruned, call.get("headers"))
+        return result_of(body, wire, pruned, call.get("headers"))
 
     @overload
     async def aprune(self, body: bytes, **call: Unpack[CallOptions]) -> Result[bytes]: ...
@@ -142,7 +109,7 @@ class Pruner(Engine):
 
         The usage shows whether the prompt cache really hits, which the next plan takes into account.
         """
-        return self.settle(result.pruned, _usage(result.wire, reply))
+        return self.settle(result.pruned, usage_of(result.wire, reply))
 
     def complete(
         self, body: Mapping[str, Any], send: Callable[[Result[Json]], Reply], **call: Unpack[CallOptions]
@@ -226,7 +193,8 @@ class Pruner(Engine):
         budgets = [parse_tokens(call.get("budget"), "budget"), self._budget, target.budget]
         budget = min(filter(None, budgets), default=None)
         scope = digest(call.get("user", "").encode(errors="replace"), target.name.encode(errors="replace"))
-        return Options(policy, model, budget, scope, time.time())
+        # Only the gateway sees a later request that goes on from a stored response, and can refuse it.
+        return Options(policy, model, budget, scope, time.time(), prunes_stored=False)
 
     def _policy(self, reference: str | Path) -> Policy:
         name = str(reference)
@@ -248,7 +216,7 @@ class _Calls:
         self._pruner = pruner
         self._body = body
         self._headers = call.get("headers")
-        self._wire, request = _parsed(body, call.get("api"))
+        self._wire, request = parse_body(body, call.get("api"))
         self._pruned = pruner.plan(request, replace(pruner._options(request, call), answers_asks=True))
         self._progress = Progress()
         self._loop = AskLoop(self._wire)
@@ -259,11 +227,11 @@ class _Calls:
             self._pruned = self._pruner.plan_again(self._pruned, self._loop.discarded[-1].ask, self._progress.usage)
         self._progress = Progress()
         self._loop.begin(self._pruned)
-        return _result(self._body, self._wire, self._pruned, self._headers)
+        return result_of(self._body, self._wire, self._pruned, self._headers)
 
     def take_reply(self, reply: Reply) -> Reply:
-        self._progress = Progress(usage=_usage(self._wire, reply), ended=True)
-        data = reply if isinstance(reply, bytes) else jsonio.dumps(reply, _dumped)
+        self._progress = Progress(usage=usage_of(self._wire, reply), ended=True)
+        data = reply if isinstance(reply, bytes) else jsonio.dumps(reply, as_json)
         cleaned = self.stitcher.whole(data)
         if cleaned is data or self.stitcher.ask:
             return reply
@@ -272,7 +240,7 @@ class _Calls:
         return cast(Reply, cleaned if isinstance(reply, bytes) else jsonio.loads(cleaned))
 
     def take_event(self, event: object) -> list[Json]:
-        source = b"data: %b\n\n" % jsonio.dumps(event, _dumped)
+        source = b"data: %b\n\n" % jsonio.dumps(event, as_json)
         self._wire.follow(source, self._progress)
         return _events(self.stitcher.feed(source))
 
@@ -311,7 +279,7 @@ def prune(
         return result
     # The caller sends only the messages, so it cannot ask Claude to overlook thinking that a cut has invalidated.
     request = replace(result.pruned.request, remedy="strip")
-    return _result(body, result.wire, replace(result.pruned, request=request), None)
+    return result_of(body, result.wire, replace(result.pruned, request=request), None)
 
 
 @cache
@@ -330,69 +298,3 @@ def _unrouted(name: str) -> Target:
     if not model:
         return Target.model_construct(name=name, model=name)
     return Target.model_construct(name=name, model=model, provider=provider)
-
-
-def _parsed(body: bytes | Mapping[str, Any], api: str | None) -> tuple[Wire, Request]:
-    data = body if isinstance(body, bytes) else _encoded(body)
-    wires = {wire.name: wire for wire in WIRES}
-    wire = choice(api, wires, "api") if api else guess_wire(data)
-    return wire, wire.parse(data)
-
-
-def _encoded(body: Mapping[str, Any]) -> bytes:
-    """Leaves out any argument of an SDK that is not JSON, such as a timeout object or a class."""
-    if not isinstance(body, Mapping):
-        raise InvalidRequest("Expected a request as a dict or as bytes. For a list of messages, use winnow.prune.")
-    fields = {}
-    for name, value in body.items():
-        try:
-            fields[name] = jsonio.dumps(value, _dumped)
-        except (TypeError, RecursionError) as error:
-            if name in _HISTORY:
-                raise InvalidRequest(f"Invalid '{name}': {error}.", name) from None
-    return jsonio.join_object(fields)
-
-
-def _dumped(value: object) -> object:
-    """An SDK's own object, such as a reply that was appended to the history, as the SDK would send it."""
-    if isinstance(value, BaseModel):
-        return value.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, str):
-        return str.__str__(value)
-    raise TypeError(f"a value of type {type(value).__name__} is not JSON")
-
-
-def _result(
-    body: bytes | Mapping[str, Any], wire: Wire, pruned: Pruned, own_headers: Mapping[str, str] | None
-) -> Result[Any]:
-    request = pruned.request
-    rendered = wire.render(request, pruned.rewrite, request.model, False)
-    forwarded: Any = rendered if isinstance(body, bytes) else _merged(body, request, rendered)
-    headers = {name.lower(): value for name, value in (own_headers or {}).items()}
-    # Claude's thinking needs the same header whichever API carries it.
-    needed = MESSAGES.headers(request, pruned.rewrite, request.model, headers)
-    return Result(forwarded, needed, pruned.conversation.total, pruned.plan.tokens, wire, pruned)
-
-
-def _merged(body: Mapping[str, Any], request: Request, rendered: bytes) -> Json:
-    """The caller's own values, but for those that pruning changed."""
-    merged = dict(body)
-    for name in _HISTORY:
-        if isinstance(body.get(name), list | tuple):
-            merged[name] = list(body[name])
-    if rendered is not request.body:
-        for name, value in jsonio.split_object(rendered).items():
-            if value != request.fields.get(name):
-                merged[name] = jsonio.loads(value)
-    return merged
-
-
-def _usage(wire: Wire, reply: object) -> Usage | None:
-    if isinstance(reply, bytes):
-        return wire.usage(reply)
-    usage = reply.get("usage", reply) if isinstance(reply, Mapping) else getattr(reply, "usage", reply)
-    data = jsonio.dumps({"usage": usage}, _dumped)
-    # LiteLLM reports in the shape of chat completions, whatever the API.
-    return CHAT.usage(data) or wire.usage(data)

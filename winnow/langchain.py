@@ -9,9 +9,11 @@ from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResp
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
+from gateway import jsonio
 from gateway.apis.base import Json
 from gateway.apis.rendering import parts
 from gateway.errors import described
+from gateway.sdk import as_json
 from winnow import Pruner, Result
 
 __all__ = ["WinnowMiddleware"]
@@ -52,10 +54,10 @@ class WinnowMiddleware(AgentMiddleware):
         try:
             body = self._body(request, messages)
             result = self.pruner.prune(body, api="chat")
+            kept: list[Any] = [_restored(sent, messages, body["messages"]) for sent in result.messages]
         except Exception as error:
             logger.warning("A request goes to the model unpruned: %s", described(error))
             return request, None
-        kept: list[Any] = [_restored(sent, messages, body["messages"]) for sent in result.messages]
         system_message = kept.pop(0) if system else None
         pruned = request.override(system_message=system_message, messages=kept)
         return _overlooking_thinking(pruned, result), result
@@ -109,8 +111,11 @@ def _restored(sent: Json, messages: Sequence[BaseMessage], chats: Sequence[Json]
         content = [*others, {**last, "cache_control": mark}]
     if content == chats[sent["index"]]["content"]:
         return message
-    if calls := [part for part in message.content if _is_call(part)]:
-        content = [*parts(content), *calls]
+    if isinstance(message.content, list):
+        # A part that passed through JSON may have changed its types, as bytes do.
+        own = {jsonio.dumps(part, as_json): part for part in message.content}
+        content = [own.get(jsonio.dumps(part), part) for part in parts(content)]
+        content += filter(_is_call, message.content)
     return message.model_copy(update={"content": content})
 
 

@@ -5,8 +5,9 @@ import json
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import ModelRequest, ModelResponse
 from langchain_anthropic import ChatAnthropic
-from langchain_core.messages import convert_to_messages
+from langchain_core.messages import AIMessage, convert_to_messages
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 
@@ -56,6 +57,22 @@ def test_every_result_that_is_sent_follows_its_call():
     assert calls == [message["tool_call_id"] for message in sent if message["role"] == "tool"] != []
     assert upstream.last.tokens <= 5000
     assert "index" not in json.dumps([list(message) for message in sent])
+
+
+def test_content_that_is_not_json_reaches_the_model_as_it_was():
+    picture = {"type": "media", "mime_type": "image/png", "data": b"\x89PNG"}
+    messages = convert_to_messages([*chat(300)[1:-1], user([text(QUESTION), picture])])
+    sent = []
+
+    def handler(request):
+        sent.extend(request.messages)
+        return ModelResponse([AIMessage(ANSWER)])
+
+    with chat_upstream() as upstream:
+        request = ModelRequest(model=gpt(upstream), messages=messages)
+        WinnowMiddleware(winnow.Pruner(budget=5000)).wrap_model_call(request, handler)
+    assert len(sent) < len(messages)
+    assert picture in sent[-1].content
 
 
 def test_a_claude_agent_that_thinks_is_cut_during_its_run_and_reads_from_the_cache(recording):

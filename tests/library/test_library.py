@@ -104,6 +104,15 @@ def test_a_responses_request_is_accepted_and_its_usage_is_read(pruner):
     assert pruner.report(result, reply).cost == pytest.approx(reply.usage.input_tokens * 1.25 / 1e6)
 
 
+def test_a_response_that_the_provider_stores_stays_whole_since_a_later_request_may_go_on_from_it(pruner):
+    messages = chat(400, seed=4)
+    for number in range(3):
+        body = as_api("responses", messages, model="gpt-5", store=True)
+        assert pruner.prune(body).body == body
+        messages = next_turn(messages, number)
+    assert pruner.prune({**body, "store": False}, user="another").tokens_saved > 0
+
+
 def test_claudes_cache_stays_warm_and_its_signed_thinking_survives_a_cut(pruner):
     body = {**as_api("messages", chat(300), model=CLAUDE), "max_tokens": 2000, "thinking": {"type": "adaptive"}}
     with claude_upstream() as upstream, anthropic.Anthropic(base_url=upstream.url[:-3], api_key="none") as client:

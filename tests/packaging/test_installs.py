@@ -125,6 +125,18 @@ def test_serve_needs_no_configuration_and_has_the_built_in_policies_and_the_dash
     assert str(install.folder) in gateway.output(), "the configuration is not the installed one"
 
 
+def test_the_library_is_in_the_wheel_with_its_types(install, home):
+    code = """
+import pathlib, winnow
+assert pathlib.Path(winnow.__file__).with_name("py.typed").exists()
+print(winnow.__file__)
+messages = [{"role": role, "content": f"Line {n} of the talk."} for n in range(2000) for role in ("assistant", "user")]
+assert 0 < winnow.prune(messages[1:], model="gpt-5", budget="3k").tokens_out <= 3000
+"""
+    environment = install.environment | {"WINNOW_HOME": str(home)}
+    assert str(install.folder) in run(install.winnow.with_name("python"), "-c", code, cwd=home, env=environment)
+
+
 def test_the_core_brings_no_torch_and_every_dependency_is_pinned(install):
     pinned = {Requirement(line).name for line in (ROOT / "requirements" / "core.txt").read_text().splitlines()}
     assert {"numpy", "wordllama"} <= set(install.dependencies) <= pinned
