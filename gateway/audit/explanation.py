@@ -10,7 +10,6 @@ from typing import Any, Literal
 import msgspec
 
 from gateway.audit.record import (
-    OUTLINE,
     RECALLED,
     RECALLED_EARLIER,
     PackedPlan,
@@ -29,6 +28,7 @@ PREVIEW = 80
 # What Record.asked is made of.
 _NUMBERS = re.compile(r"\d+(?:-\d+)?")
 _SEARCH = "search"
+_OUTLINE = "outline"
 _ROLES = {"s": "system", "u": "user", "a": "assistant", "c": "tool call", "t": "tool result"}
 # The names that policies give in Plan.why. One that is not here is shown as it is.
 _WHY = {
@@ -40,7 +40,7 @@ _WHY = {
     "relevant": "relevant to the question",
     RECALLED: "relevant to the question",
     RECALLED_EARLIER: "recalled or asked for in an earlier turn",
-    OUTLINE: "the outline keeps it: the user's words, a short reply or the work in hand",
+    _OUTLINE: "part of the outline of older turns",
     "in use": "recent, or still in use",
     "asked for": "the model asked for it, or read it again",
     "governs the work": "governs the work, or cannot be had again",
@@ -129,6 +129,8 @@ def verdicts(plan: PackedPlan) -> list[Verdict]:
     roles = unpack_roles(plan.roles)
     scores = unpack_scores(plan.scores) if plan.scores else []
     whys = {index: why for why, ranges in plan.why.items() for index in unpack_ranges(ranges)}
+    for index in set(unpack_ranges(plan.recalled)).intersection(unpack_ranges(plan.outlined)):
+        whys.setdefault(index, _OUTLINE)
     cut = set(unpack_ranges(plan.shortened))
     # A summary's range may span messages that were also quoted or kept, so the later fields win.
     fields = ("outlined", "listed", "summarised", "labelled", "recalled", "kept", "stubbed")
@@ -154,7 +156,7 @@ def _fate(place: str | None, why: str | None) -> Fate:
         case "kept":
             return "recalled" if why == RECALLED else "kept"
         case "recalled":
-            return "quoted" if why == OUTLINE else "recalled"
+            return "quoted" if why == _OUTLINE else "recalled"
         case "stubbed" | "labelled":
             return place
         case "summarised" | "listed":

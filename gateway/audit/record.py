@@ -21,8 +21,7 @@ from gateway.conversation import Conversation, Plan, Rewrite, clean
 from gateway.models.model import Usage
 
 VERSION = 1
-# The reasons for a quotation, as keys of `why`.
-OUTLINE = "outline"
+# The reasons for a quotation outside the outline, as keys of `why`.
 RECALLED = "recalled"
 RECALLED_EARLIER = "recalled earlier"
 # In dollars. A smaller loss is rounding.
@@ -171,25 +170,19 @@ def pack_plan(conversation: Conversation, plan: Plan) -> PackedPlan:
     packed.stubbed = _pack_any(plan.stubs.keys() - excerpted)
     if excerpted:
         packed.shortened = _pack_any(excerpted - plan.whole_messages())
-    for why, indexes in _quoted_for(conversation, plan).items():
+    for why, indexes in _recalled_for(conversation, plan).items():
         packed.why[why] = _pack_any([*indexes, *plan.why.get(why, ())])
     return packed
 
 
-def _quoted_for(conversation: Conversation, plan: Plan) -> dict[str, list[int]]:
-    """The messages that notes quote, under the reason for each note."""
-    quoted: dict[str, list[int]] = {}
+def _recalled_for(conversation: Conversation, plan: Plan) -> dict[str, list[int]]:
+    """A note on an older message is part of the held prefix, and was not made for this question."""
+    recalled: dict[str, list[int]] = {}
     for note in plan.notes:
-        if not note.quoted:
-            continue
-        if note.kind == "outline":
-            why = OUTLINE
-        elif note.host >= conversation.question:
-            why = RECALLED
-        else:
-            why = RECALLED_EARLIER
-        quoted.setdefault(why, []).extend(note.quoted)
-    return quoted
+        if note.quoted and note.kind != "outline":
+            why = RECALLED if note.host >= conversation.question else RECALLED_EARLIER
+            recalled.setdefault(why, []).extend(note.quoted)
+    return recalled
 
 
 def stored_text(conversation: Conversation, plan: Plan, rewrite: Rewrite | None, full: bool = False) -> StoredText:

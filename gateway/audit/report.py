@@ -32,7 +32,7 @@ def _live_summary(total: Row) -> list[Line]:
         *_money(total),
         ("Tokens", f"{total['tokens_in']:,} in, {total['tokens_out']:,} forwarded, {saved}"),
         _asks(total),
-        ("Re-reads", f"{counted(total['rereads'], 'tool result')} read again after being stubbed"),
+        _rereads(total),
         *_losses(total, "cost"),
         *_service(total),
     ]
@@ -88,6 +88,11 @@ def _asks(total: Row) -> Line:
     if total["discarded_cost"]:
         words += f"; its discarded output cost {dollars(total['discarded_cost'], estimated=True)}"
     return "Asks", words
+
+
+def _rereads(total: Row) -> Line:
+    words = f"{counted(total['rereads'], 'tool result')} read again after being stubbed"
+    return "Re-reads", f"{words}; the saving does not allow for them" if total["rereads"] else words
 
 
 def _losses(total: Row, verb: str) -> list[Line]:

@@ -11,7 +11,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from gateway.conversation import Plan
+from gateway.conversation import Call, Conversation, Message, Plan
 from tests.audit.parts import PRICE, ask, facts, get, refused, run_json, write_log
 from tests.conftest import need_program
 from tests.conversations import FACT, chat, user
@@ -397,3 +397,15 @@ def test_long_names_push_nothing_out_and_a_finger_can_use_the_map(gateway, visit
     page.get_by_label("Later message").tap()
     expect(page.locator("#readout")).to_contain_text("Message 1 dropped")
     assert page.evaluate("document.documentElement.scrollWidth") == width
+
+
+def test_a_stub_is_shown_as_forwarded_beside_the_opening_of_its_result(gateway, visit):
+    result = Message.of("tool", "\n".join(f"line {number}" for number in range(400)))
+    messages = [Message.of("user", "Read it."), Message.of("assistant", "", calls=[Call("read", "{}")]), result]
+    plan = Plan((0, 1, 2), 60, "cut: it pays", stubs={2: 40})
+    request = facts(conversation=Conversation(messages, [10, 10, 1200]), plan=plan, store_text=True)
+    write_log(gateway.home, request)
+    page = visit(f"#{request.request_id}")
+    page.get_by_label("Search messages").fill("#2")
+    expect(page.locator("#messages li")).to_contain_text(re.compile("2 stubbed.*The model got a stub.*only this", re.S))
+    expect(page.locator("#messages pre")).to_have_text([result.text[:500], re.compile(r"\[#2 .*line 399", re.S)])

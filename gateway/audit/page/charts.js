@@ -10,7 +10,7 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 function roundedUp(value) {
   const unit = 10 ** Math.floor(Math.log10(value));
-  return [1, 2, 3, 4, 6, 8, 10].find((factor) => factor * unit >= value) * unit;
+  return [1, 1.2, 1.6, 2, 3, 4, 6, 8, 10].find((factor) => factor * unit >= value) * unit;
 }
 
 function timeLabel(start, step) {

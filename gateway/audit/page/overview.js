@@ -128,6 +128,7 @@ function showHarm(total, shadow) {
     : figure("The model asked for more", percent(total.ask_share), warned(total.asking_requests), ...asking, discarded);
   const results = countOf(total.rereads, "tool result", "rereads");
   const stubbed = shadow ? " that would have been stubbed" : " needed after being stubbed";
+  const caveat = !shadow && total.rereads > 0 && ". The saving does not allow for them.";
   const losing = total.losing_conversations;
   const losers = listLink({ only: "losing", by: "session", order: "worst" }, counted(losing, "conversation"));
   const losses = losing
@@ -137,7 +138,7 @@ function showHarm(total, shadow) {
   put(
     "harm",
     asks,
-    figure("Results read again", whole(total.rereads), warned(total.rereads), results, stubbed),
+    figure("Results read again", whole(total.rereads), warned(total.rereads), results, stubbed, caveat),
     figure(losingLabel, total.conversations ? whole(losing) : NONE, losing ? "bad" : "", ...losses),
   );
 }

@@ -39,6 +39,7 @@ function showRequest(id, request, problem) {
   byId("message-fate").value = "";
   byId("message-search").value = "";
   byId("no-text").hidden = messages[0].text != null;
+  byId("readout").classList.toggle("with-text", messages[0].text != null);
   byId("explain-command").textContent = `winnow explain ${request.request_id} --request FILE --full`;
   listMessages();
 }
