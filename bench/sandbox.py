@@ -71,7 +71,7 @@ class Sandbox:
 
     def wrapped(self, *arguments, options=()):
         """Starts `winnow wrap CLIENT`, with pipes for its input and output. Its errors go to `self.errors`."""
-        command = [sys.executable, "-m", "gateway", "wrap", *options, self.client, *map(str, arguments)]
+        command = [sys.executable, "-m", "gateway", "wrap", *options, self.client, *arguments]
         with self.errors.open("a") as errors:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
             return subprocess.Popen(command, cwd=self.project, env=self.environment, text=True, **pipes)

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -214,11 +213,10 @@ _OPENCODE_CONFIG = "OPENCODE_CONFIG_CONTENT"
 
 
 def _opencode(invocation: Invocation) -> Launch:
-    with ThreadPoolExecutor() as pool:
-        config = pool.submit(_ask_opencode, invocation.program, "debug", "config")
-        catalogue = pool.submit(_ask_opencode, invocation.program, "models", "--verbose")
+    # One after the other: on its first run each would try to create opencode's database.
+    configured = _lookup(_ask_opencode(invocation.program, "debug", "config"), "provider") or {}
     models: dict[str, list[Settings]] = {}
-    for model in catalogue.result():
+    for model in _ask_opencode(invocation.program, "models", "--verbose"):
         models.setdefault(model["providerID"], []).append(model["api"])
     data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share")
     logins = _read(data / "opencode" / "auth.json", json.loads)
@@ -226,7 +224,6 @@ def _opencode(invocation: Invocation) -> Launch:
     inline = _parsed(os.environ.get(_OPENCODE_CONFIG) or "{}", json.loads, _OPENCODE_CONFIG)
     direct = []
     for provider, apis in models.items():
-        configured = _lookup(config.result(), "provider") or {}
         upstream = _opencode_upstream(configured.get(provider, {}), apis)
         # opencode's own sign-ins to subscriptions replace the address of each request.
         if not upstream or logins.get(provider, {}).get("type") == "oauth":
