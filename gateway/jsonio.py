@@ -55,7 +55,8 @@ def split_object(data: bytes | Raw) -> dict[str, Raw]:
 
 def split_array(data: bytes | Raw) -> list[bytes]:
     try:
-        return list(map(bytes, _array.decode(data)))
+        # A loop lets other threads run between the copies.
+        return [bytes(item) for item in _array.decode(data)]
     except (msgspec.DecodeError, RecursionError):
         value = loads(data)
     if not isinstance(value, list):

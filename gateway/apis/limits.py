@@ -1,6 +1,7 @@
 """How much one request may ask of the gateway. A million tokens are about 5 MB, in some 100,000 values."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gateway import cancellation
 from gateway.apis.base import Request
@@ -35,7 +36,7 @@ def check_text(request: Request) -> None:
 
 def check_values(body: bytes) -> bytes:
     """Counts the commas and opening brackets outside strings, without parsing. Gives `body` back."""
-    if len(body) <= MAX_VALUES:
+    if len(body) <= MAX_VALUES or _most_values(body) <= MAX_VALUES:
         return body
     values = 0
     in_string = False
@@ -47,9 +48,19 @@ def check_values(body: bytes) -> bytes:
         escape = b"\\" if unescaped.endswith(b"\\") else b""
         piece = np.frombuffer(unescaped, np.uint8)
         quoted = np.logical_xor.accumulate(piece == ord('"')) ^ in_string
-        opens_value = (piece == ord(",")) | (piece == ord("[")) | (piece == ord("{"))
-        values += int(np.count_nonzero(opens_value & ~quoted))
+        values += int(np.count_nonzero(_opens_value(piece) & ~quoted))
         if values > MAX_VALUES:
             raise TooLarge(f"The request has more than the {MAX_VALUES:,} JSON values that Winnow takes. Shorten it.")
         in_string = quoted[-1]
     return body
+
+
+def _most_values(body: bytes) -> int:
+    """The same count without regard to strings, which is quicker."""
+    data = np.frombuffer(body, np.uint8)
+    return sum(int(np.count_nonzero(_opens_value(data[at : at + _PIECE]))) for at in range(0, len(data), _PIECE))
+
+
+def _opens_value(piece: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    marks: NDArray[np.bool_] = (piece == ord(",")) | (piece == ord("[")) | (piece == ord("{"))
+    return marks

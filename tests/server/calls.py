@@ -38,10 +38,12 @@ def saved(response):
     return int(response.headers["x-winnow-tokens-saved"])
 
 
-def raw_call(gateway, missing=0, **fields):
+def raw_call(gateway, missing=0, headers=None, **fields):
     """A socket on which a request has been sent, but for its last `missing` bytes."""
     body = json.dumps({"model": "model", "messages": HELLO, **fields}).encode()
-    head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(body)
+    own = {"host": "localhost", "content-length": len(body), **(headers or {})}
+    lines = ["POST /v1/chat/completions HTTP/1.1", *(f"{name}: {value}" for name, value in own.items()), "", ""]
+    head = "\r\n".join(lines).encode()
     connection = socket.create_connection(("127.0.0.1", httpx.URL(gateway.url).port), timeout=60)
     connection.sendall(head + body[: len(body) - missing])
     return connection

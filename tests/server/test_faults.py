@@ -117,6 +117,34 @@ def test_an_encoder_past_the_deadline_is_not_waited_for(gateway, upstream, embed
     assert response.headers["x-winnow-fallback"] == gateway.audit_of(response)["fallback"] == "deadline"
 
 
+@pytest.mark.parametrize("policy", ["hasty", "remote"], ids=["the deadline passes", "the client leaves"])
+def test_work_that_nobody_waits_for_stops(gateway, upstream, embedder, policy):
+    reached = threading.Event()
+    release = threading.Event()
+
+    async def embed(request):
+        reached.set()
+        await asyncio.to_thread(release.wait, 60)
+        texts = request["received"].json["input"]
+        return web.json_response({"data": [{"index": n, "embedding": [1, len(text)]} for n, text in enumerate(texts)]})
+
+    messages = chat(300, seed=len(policy))
+    # The first pass leaves only the encoder's work to do.
+    assert saved(ask(gateway, messages)) > 0
+    embedder.reset()
+    embedder.script(*[embed] * 20)
+    before = len(gateway.audit())
+    with raw_call(gateway, headers={"x-winnow-policy": policy}, messages=messages) as connection:
+        assert policy == "hasty" or reached.wait(60)
+        assert policy == "remote" or connection.recv(100).startswith(b"HTTP/1.1 200")
+    eventually(lambda: gateway.audit()[before:])
+    release.set()
+    time.sleep(1)
+    # All 600 messages would take ten calls. The two that are stored together are finished.
+    assert len(embedder.requests) <= 2
+    embedder.reset()
+
+
 def test_requests_are_pruned_while_the_cache_is_unusable_and_marked_until_it_heals(gateway, upstream):
     folder, seeds = gateway.home / "cache", iter(range(100, 10_000))
 

@@ -7,9 +7,10 @@ import threading
 import openai
 import pytest
 import zstandard
+from aiohttp import web
 
 from gateway.apis import limits
-from tests.conversations import FACT, assistant, chat, history, user
+from tests.conversations import FACT, QUESTION, agent_run, assistant, chat, history, tool_round, user
 from tests.server.calls import CLIENT, HELLO, ask, code, post, saved
 from tests.servers import running_gateway
 from tests.standins import responses
@@ -44,6 +45,7 @@ def gateway(new_home, servers):
     models = {
         "model*": {"base_url": chatting.url},
         "gpt*": {"base_url": responding.url},
+        "small": {"base_url": responding.url, "policy": "auto", "context_window": "8k"},
         "shadowed": {"base_url": responding.url, "shadow": True},
     }
     config = {"defaults": {"policy": "dycp", "context_window": "200k"}, "models": models}
@@ -181,6 +183,48 @@ def test_opening_events_are_not_held_for_as_long_as_a_model_thinks(gateway, upst
         assert next(chunks) == opening
         heard.set()
         assert b"".join(chunks) == rest
+
+
+def repeating_the_user(stream):
+    """As a compaction does."""
+
+    async def handle(request):
+        items = [item for item in request["received"].json["input"] if item.get("role") == "user"]
+        output = [*items, {"type": "compaction", "encrypted_content": "gAAA"}]
+        reply = {"id": "resp_compacted", "output": output}
+        if not stream:
+            return web.json_response(reply)
+        events = [responses.event("response.output_item.done", item=item) for item in output]
+        return await streaming(*events, responses.event("response.completed", response=reply))(request)
+
+    return handle
+
+
+@pytest.mark.parametrize(
+    ("path", "ending", "stream"),
+    [("responses/compact", [], False), ("responses", [{"type": "compaction_trigger"}], True)],
+)
+def test_a_compaction_is_cut_to_the_window_cannot_ask_and_returns_none_of_our_notes(gateway, gpt, path, ending, stream):
+    gpt.script(repeating_the_user(stream))
+    items = [*chat(200)[1:], *ending]
+    response = respond(gateway, items, "small", path=path, stream=stream)
+    assert gpt.last.path == f"/v1/{path}"
+    assert saved(response) > 10_000
+    forwarded = gpt.last.body.decode()
+    assert "<earlier_" in forwarded
+    assert "<recall" not in forwarded
+    assert "earlier_" not in response.text
+    assert QUESTION in response.text
+    assert gateway.audit_of(response)["api"] == "responses"
+
+
+def test_the_record_counts_results_that_are_read_again(gateway, upstream):
+    run = agent_run(30, lines=300)
+    headers = {"x-winnow-policy": "auto", "x-winnow-budget": "40k", **SIGNED}
+    assert saved(ask(gateway, run, headers=headers)) > 0
+    path = json.loads(run[4]["tool_calls"][0]["function"]["arguments"])
+    again = ask(gateway, [*run, *tool_round("again", "read_file", path, run[5]["content"])], headers=headers)
+    assert gateway.audit_of(again)["rereads"] == 1
 
 
 def long_chat(seed):

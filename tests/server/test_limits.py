@@ -92,6 +92,12 @@ def test_punctuation_inside_strings_is_not_counted_as_values():
         limits.check_values(json.dumps([*texts, *[0] * limits.MAX_VALUES]).encode())
 
 
+@pytest.mark.parametrize("padding", range(2))
+def test_an_escape_is_understood_wherever_the_body_is_cut_into_pieces(padding):
+    body = json.dumps([" " * padding + '"' * limits.MAX_VALUES + "," * limits.MAX_VALUES, "\\" * 300_001]).encode()
+    assert limits.check_values(body) is body
+
+
 @pytest.mark.parametrize("place", [b'"tools":[%b]', b'"other":%b', b'"messages":[{"role":"user","other":%b}]'])
 def test_nesting_is_taken_to_500_levels_and_no_depth_is_a_fault(gateway, place):
     def status(depth):
