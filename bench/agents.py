@@ -70,7 +70,7 @@ class Session:
 class Opencode(Session):
     """It has no deferred tools."""
 
-    def call(self, name, **arguments):
+    def call(self, name, /, **arguments):
         self.calls += 1
         function = {"name": name, "arguments": json.dumps(arguments)}
         return {**say(None), "tool_calls": [{"id": f"call_{self.calls}", "type": "function", "function": function}]}
