@@ -13,17 +13,21 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
-import openai
 
 from bench.scores import f1, interval, rouge_l, shown
 from bench.suites import add_suites_option, read_suite
-from gateway.config.policy import built_in
+from gateway import jsonio
+from gateway.apis import CHAT
+from gateway.cli.background import running_gateway
+from gateway.config.policy import built_in, load_policy
+from gateway.config.routes import Route
+from gateway.replay.transcripts import SavedRequest
 from gateway.search.tokens import PER_MESSAGE, count
+from gateway.verify.client import connect, private_setup
 from tests.conversations import assistant, user
-from tests.servers import running_gateway, serving
+from tests.servers import serving
 
 INSTRUCTION = {"role": "system", "content": "Answer the last question from the conversation, in a few words."}
 # By Winnow's count. On 400 of LoCoMo's questions, no prompt then passed flan-t5's 512 tokens.
@@ -53,12 +57,10 @@ class Probe:
     evidence: tuple = ()
 
     def request(self, arm):
-        """The messages and headers. An arm that is not one of the client's own choices is a policy."""
+        """The messages, and the policy if the arm is not one of the client's own choices."""
         chosen = {"none": [], "last": self.history[-2:], "evidence": list(self.evidence), "full": self.history}
-        headers = {"x-winnow-policy": "off" if arm in chosen else f"{arm}-patient"}
-        if self.budget and arm not in chosen:
-            headers["x-winnow-budget"] = str(self.budget)
-        return [self.system, *chosen.get(arm, self.history), user(self.question)], headers
+        policy = None if arm in chosen else arm
+        return [self.system, *chosen.get(arm, self.history), user(self.question)], policy
 
 
 def locomo(conversations, budget):
@@ -97,24 +99,13 @@ def quac(dialogues, budget):
     return probes
 
 
-def patient(policy, folder):
-    """The policy without its deadline, which many unseen histories at once could pass."""
-    (folder / f"{policy}-patient.yaml").write_text(f"extends: {policy}\ndeadline: 1h\n")
-    return f"{policy}-patient.yaml"
-
-
-def ask(client, gateway, arm, probe):
+def ask(client, arm, probe):
     """F1, ROUGE-L, and the prompt's tokens as the reader counts them."""
-    messages, headers = probe.request(arm)
-    response = client.chat.completions.with_raw_response.create(
-        model="reader", messages=messages, extra_headers=headers
-    )
-    if fallback := gateway.audit_of(response).get("fallback"):
-        sys.exit(f"{arm} gave no plan ({fallback}), so its answers would be those of `recent`.\n{gateway.output()}")
-    reply = response.parse()
-    answer = reply.choices[0].message.content or ""
-    scores = [max(measure(answer, reference) for reference in probe.answers) for measure in (f1, rouge_l)]
-    return *scores, reply.usage.prompt_tokens if reply.usage else np.nan
+    messages, policy = probe.request(arm)
+    request = SavedRequest(probe.group, CHAT.name, "reader", {}, list(map(jsonio.dumps, messages)))
+    answer = client.answer(request, policy, probe.budget if policy else None)
+    scores = [max(measure(answer.text, reference) for reference in probe.answers) for measure in (f1, rouge_l)]
+    return *scores, answer.record.prompt_tokens or np.nan
 
 
 def table(results, groups, baseline):
@@ -161,13 +152,14 @@ def main(args):
 
             route = {"base_url": f"{stack.enter_context(serving(reader_app(Reader())))}/v1"}
         # A price without `cache_read` means no prompt cache: the answers are judged here, not the bill.
-        models, home = {"reader": {**route, "price": {"input": 1}}}, Path(stack.enter_context(TemporaryDirectory()))
-        config = {"models": models, "policies": [patient(arm, home) for arm in arms if arm in built_in()]}
-        gateway = stack.enter_context(running_gateway(home, config))
-        client, results = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="unused", timeout=3600), {}
+        reader = Route(**route, price={"input": 1}, timeout=3600)
+        policies = [load_policy(arm, Path()) for arm in arms if arm in built_in()]
+        setup = stack.enter_context(private_setup({"reader": reader}, policies))
+        client = stack.enter_context(connect(setup, running_gateway))
+        results = {}
         for arm in arms:
             with ThreadPoolExecutor(args.concurrency) as pool:
-                results[arm] = np.array(list(pool.map(partial(ask, client, gateway, arm), probes))).T
+                results[arm] = np.array(list(pool.map(partial(ask, client, arm), probes))).T
             print(f"{arm}: F1 {results[arm][0].mean():.1f}", file=sys.stderr, flush=True)
     print(f"{args.suite}, {len(probes)} questions, with 95% intervals")
     print(table(results, [probe.group for probe in probes], args.against or BASELINE[args.suite]))

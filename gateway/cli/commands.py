@@ -179,20 +179,20 @@ def replay(
     from gateway.replay import savings
 
     settings = load_config(config)
-    corpus = _read_corpus(files or [], timed=gap is None)
+    corpus = load_corpus(files or [], timed=gap is None)
     policies = [name for names in policy or () for name in names.split(",")]
     choices = savings.Choices(model, DEFAULT_MODEL, policies, budget, gap)
-    with _progress("Replaying", len(corpus.requests)) as advance:
+    with progress_bar("Replaying", len(corpus.requests)) as advance:
         found = savings.measure(settings, corpus, choices, advance)
     typer.echo(json.dumps(savings.as_json(found), indent=2) if as_json else savings.as_text(found))
 
 
-def _read_corpus(places: list[Path], timed: bool = True) -> "Corpus":
+def load_corpus(places: list[Path], timed: bool = True) -> "Corpus":
     from gateway.audit.wording import counted, printable
     from gateway.replay.files import find_files, read_corpus
 
     paths = find_files(places)
-    with _progress("Reading", len(paths)) as advance:
+    with progress_bar("Reading", len(paths)) as advance:
         corpus = read_corpus(paths, places, timed, advance)
     if corpus.problems:
         skipped = counted(len(corpus.problems), "unreadable record")
@@ -201,7 +201,7 @@ def _read_corpus(places: list[Path], timed: bool = True) -> "Corpus":
 
 
 @contextmanager
-def _progress(label: str, steps: int) -> Iterator[Callable[..., None]]:
+def progress_bar(label: str, steps: int) -> Iterator[Callable[..., None]]:
     """A bar on standard error, if that is a terminal. Gives the function that advances it."""
     from rich.console import Console
     from rich.progress import Progress

@@ -10,6 +10,7 @@ from gateway.cli.commands import cache, check, prune, replay, serve, wrap
 from gateway.cli.demo import demo
 from gateway.cli.explain import explain
 from gateway.cli.report import report
+from gateway.cli.verify import verify
 from gateway.errors import WinnowError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -40,7 +41,7 @@ def winnow(
 
 # From the client's name on, every argument is the client's.
 app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(wrap)
-for command in (serve, prune, demo, check, report, explain, replay, cache):
+for command in (serve, prune, demo, check, report, explain, replay, verify, cache):
     app.command()(command)
 
 

@@ -83,6 +83,11 @@ class Access:
         return name
 
 
+def scope_of(client: str, model: str) -> bytes:
+    """What is stored for one client and model is never used for another."""
+    return digest(client.encode(), model.encode(errors="replace"))
+
+
 def _presented(headers: dict[str, str]) -> dict[str, str]:
     """Each key in the request, by its header."""
     return {header: _key(headers[header]) for header in KEY_HEADERS if header in headers}

@@ -18,7 +18,6 @@ from gateway.apis.limits import check_text, check_values
 from gateway.asking import Discarded
 from gateway.config.files import count
 from gateway.config.routes import Target
-from gateway.conversation import digest
 from gateway.errors import (
     ContextOverflow,
     InvalidRequest,
@@ -28,7 +27,7 @@ from gateway.errors import (
     described,
 )
 from gateway.proxy import listing, passthrough, stored
-from gateway.proxy.access import ANONYMOUS
+from gateway.proxy.access import ANONYMOUS, scope_of
 from gateway.proxy.asking import Asking
 from gateway.proxy.calls import Attempt, Batch, Forwarding, Metering, Response, Transport, unread
 from gateway.proxy.compaction import RemovingNotes
@@ -204,7 +203,7 @@ class Handler:
         headers = self._incoming.headers
         policy = self._config.policy(headers.get("x-winnow-policy") or target.policy)
         self._subject = replace(self._subject, routed=True, policy=policy.name, shadow=target.shadow)
-        scope = digest(self._subject.client.encode(), target.name.encode(errors="replace"))
+        scope = scope_of(self._subject.client, target.name)
         # An upstream may load a model to say how large its window is. That time is no overhead of Winnow's.
         asked = time.perf_counter()
         model = await self._catalog.describe(target, self._incoming.secret)
