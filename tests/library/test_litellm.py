@@ -175,5 +175,5 @@ def test_the_proxy_prunes_with_the_manuals_configuration(tmp_path):
             proxy.wait()
     first, *_, earlier, last = [request for request in upstream.requests if request.method == "POST"]
     assert FACT in first.text
-    assert last.tokens < 20_000
+    assert len(last.body) < 0.8 * len(json.dumps(messages))
     assert last.messages[: len(earlier.messages)] == earlier.messages
