@@ -10,10 +10,9 @@ from typing import Any
 
 from gateway import jsonio
 from gateway.apis import thinking
-from gateway.apis.asks import can_ask
 from gateway.apis.base import ANTHROPIC, MARK_FIELDS, Json, Mark, Progress, Request, Wire, WireMessage
-from gateway.apis.caching import client_marks, marked, marks_of
-from gateway.apis.content import REMEMBERED, MessageBuilder, with_cited_sources
+from gateway.apis.caching import marked, marks_of
+from gateway.apis.content import REMEMBERED, MessageBuilder
 from gateway.apis.fields import (
     choice,
     counted,
@@ -27,8 +26,8 @@ from gateway.apis.fields import (
     reply_data,
     setting,
 )
+from gateway.apis.parsing import read_request
 from gateway.apis.rendering import WireEdit, edited, parts, rendered
-from gateway.apis.schemas import read_schemas
 from gateway.conversation import MarkField, Rewrite, Role
 from gateway.errors import WinnowError
 from gateway.models.model import Usage
@@ -54,27 +53,11 @@ class Chat(Wire):
         fields, model = read_body(body)
         sources = history(fields, "messages")
         messages = self._known.fill(sources, lambda gaps: [_message(sources[i], f"messages[{i}]") for i in gaps])
-        schemas = read_schemas(fields, "functions", "response_format")
-        messages = schemas.loaded_into(with_cited_sources(messages))
-        stream = bool(setting(fields, "stream", bool))
-        stream_options = setting(fields, "stream_options", dict) or {}
-        hides_usage = stream and not stream_options.get("include_usage")
         output = output_limit(fields, "max_completion_tokens", "max_tokens")
-        marks = client_marks(fields, messages, schemas.marks)
-        return Request(
-            body=body,
-            fields=fields,
-            model=model,
-            messages=messages,
-            schemas=schemas.shown,
-            server_tools=schemas.server_tools,
-            service_tier=setting(fields, "service_tier", str) or "",
-            stream=stream,
-            output=output,
-            marks=marks,
-            can_ask=can_ask(fields, messages, output, schemas.server_tools),
-            hides_usage=hides_usage,
-        )
+        stream_options = setting(fields, "stream_options", dict) or {}
+        hides_usage = bool(setting(fields, "stream", bool)) and not stream_options.get("include_usage")
+        formats = ("functions", "response_format")
+        return read_request(body, fields, model, messages, output, formats, hides_usage=hides_usage)
 
     def render(self, request: Request, rewrite: Rewrite | None, model: str, ask_usage: bool) -> bytes:
         if not ask_usage:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from gateway import jsonio
@@ -138,13 +138,6 @@ class MessageBuilder:
         if isinstance(citations, dict) and citations.get("enabled"):
             self.lasting = True
             self.cites = True
-
-
-def with_cited_sources(messages: list[M]) -> list[M]:
-    """Once one document has been or may be cited by its position, every document must stay to be counted."""
-    if not any(message.cites for message in messages):
-        return messages
-    return [replace(each, lasting=True) if each.citable and not each.lasting else each for each in messages]
 
 
 def typed(value: object, param: str) -> tuple[Json, str]:

@@ -11,8 +11,8 @@ from gateway.apis.caching import marked, marks_of
 from gateway.apis.chat import ROLES
 from gateway.apis.content import REMEMBERED, MessageBuilder, prose
 from gateway.apis.fields import choice, decoded, expect, optional, read_object
+from gateway.apis.parsing import spelled_tools
 from gateway.apis.rendering import WireEdit, edited, parts
-from gateway.apis.schemas import spelled_tools
 from gateway.conversation import Edit, MarkField, Role, Span
 from gateway.state.memory import Memo
 

@@ -8,10 +8,9 @@ from typing import Any, cast
 
 from gateway import jsonio
 from gateway.apis import thinking
-from gateway.apis.asks import can_ask
 from gateway.apis.base import Json, Progress, Request, Wire, WireMessage
-from gateway.apis.caching import client_marks, marked, marks_of
-from gateway.apis.content import REMEMBERED, MessageBuilder, typed, with_cited_sources
+from gateway.apis.caching import marked, marks_of
+from gateway.apis.content import REMEMBERED, MessageBuilder, typed
 from gateway.apis.fields import (
     choice,
     counted,
@@ -25,10 +24,9 @@ from gateway.apis.fields import (
     read_body,
     read_object,
     reply_data,
-    setting,
 )
+from gateway.apis.parsing import read_request
 from gateway.apis.rendering import WireEdit, edited, parts, rendered
-from gateway.apis.schemas import read_schemas
 from gateway.conversation import Rewrite, Role
 from gateway.errors import ContextOverflow, WinnowError
 from gateway.models.model import Usage
@@ -88,27 +86,10 @@ class Messages(Wire):
         groups = self._known.fill(sources, lambda gaps: [_groups(sources[i], f"messages[{i}]") for i in gaps])
         system = _system_source(fields)
         messages = [*self._systems.fill(system, lambda _: [_system(system[0])]), *chain.from_iterable(groups)]
-        schemas = read_schemas(fields, "output_config")
-        messages = schemas.loaded_into(with_cited_sources(messages))
-        stream = bool(setting(fields, "stream", bool))
         output = output_limit(fields, "max_tokens")
         # A thread or a compaction made from a pruned history would lose the rest of it for good.
         upstream = bool(field(fields, "thread") or field(fields, "compaction"))
-        marks = client_marks(fields, messages, schemas.marks)
-        return Request(
-            body=body,
-            fields=fields,
-            model=model,
-            messages=messages,
-            schemas=schemas.shown,
-            server_tools=schemas.server_tools,
-            service_tier=setting(fields, "service_tier", str) or "",
-            stream=stream,
-            output=output,
-            marks=marks,
-            can_ask=can_ask(fields, messages, output, schemas.server_tools),
-            history_upstream=upstream,
-        )
+        return read_request(body, fields, model, messages, output, ["output_config"], history_upstream=upstream)
 
     def render(self, request: Request, rewrite: Rewrite | None, model: str, ask_usage: bool) -> bytes:
         return rendered(request, rewrite, model, _write)

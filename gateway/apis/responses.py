@@ -6,14 +6,12 @@ from typing import cast
 
 from gateway import jsonio
 from gateway.apis import thinking
-from gateway.apis.asks import can_ask
 from gateway.apis.base import Progress, Request, Wire
-from gateway.apis.caching import client_marks
 from gateway.apis.chat import error_details, read_usage
-from gateway.apis.fields import event_data, field, history, output_limit, read_body, reply_data, setting
+from gateway.apis.fields import event_data, field, history, output_limit, read_body, reply_data
 from gateway.apis.items import Item, ItemReader, edited_items
+from gateway.apis.parsing import read_request
 from gateway.apis.rendering import WireEdit, rendered
-from gateway.apis.schemas import read_schemas
 from gateway.conversation import Rewrite
 from gateway.errors import WinnowError
 from gateway.models.model import Usage
@@ -40,26 +38,11 @@ class Responses(Wire):
         messages = [*self._reader.instructions(_instructions(fields)), *listed]
         # With no input at all, it comes from a prompt that the provider stores.
         upstream = upstream or references or not listed
-        schemas = read_schemas(fields, "text")
-        stream = bool(setting(fields, "stream", bool))
         output = output_limit(fields, "max_output_tokens")
-        marks = client_marks(fields, messages, schemas.marks)
         compacts = bool(listed) and listed[-1].type == "compaction_trigger"
-        return Request(
-            body=body,
-            fields=fields,
-            model=model,
-            messages=messages,
-            schemas=schemas.shown,
-            server_tools=schemas.server_tools,
-            service_tier=setting(fields, "service_tier", str) or "",
-            stream=stream,
-            output=output,
-            marks=marks,
-            can_ask=can_ask(fields, messages, output, schemas.server_tools),
-            history_upstream=upstream,
-            stored=field(fields, "store") is not False and not compacts,
-            compacts=compacts,
+        stored = field(fields, "store") is not False and not compacts
+        return read_request(
+            body, fields, model, messages, output, ["text"], history_upstream=upstream, stored=stored, compacts=compacts
         )
 
     def render(self, request: Request, rewrite: Rewrite | None, model: str, ask_usage: bool) -> bytes:

@@ -52,7 +52,8 @@ def test_a_long_run_with_tools_and_reasoning_is_pruned_and_never_refused(world, 
 
 def test_an_old_fact_is_recalled_and_a_count_agrees_with_what_is_forwarded(world):
     body, headers = as_api("responses", chat(120, seed=31), model="gpt-5"), {"x-winnow-budget": "3000"}
-    counted = world.openai.responses.input_tokens.count(**body, extra_headers=headers)
+    without_store = {name: value for name, value in body.items() if name != "store"}
+    counted = world.openai.responses.input_tokens.count(**without_store, extra_headers=headers)
     response, _ = ask(world.openai, body, budget=3000)
     assert FACT in str(world.gpt.last.json)
     assert counted.input_tokens == response.usage.input_tokens <= 3000

@@ -1,13 +1,17 @@
-"""Tool and response schemas, in one spelling for every API, so that they take the same room in each."""
+"""What reading a request involves in every API, once its messages are read: its settings, tools and response formats.
+
+Tools get one spelling, so that they take the same room in each API.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from gateway import jsonio
-from gateway.apis.base import MARK_FIELDS, Json, Mark
-from gateway.apis.caching import marks_of
-from gateway.apis.content import M
-from gateway.apis.fields import decoded, expect, optional
+from gateway.apis.asks import can_ask
+from gateway.apis.base import MARK_FIELDS, Json, Mark, Request, WireMessage
+from gateway.apis.caching import client_marks, marks_of
+from gateway.apis.fields import decoded, expect, optional, setting
 from gateway.conversation import digest
 from gateway.state.memory import Memo
 
@@ -37,15 +41,51 @@ class Schemas:
     marks: Sequence[Mark] = ()
     server_tools: bool = False
 
-    def loaded_into(self, messages: list[M]) -> list[M]:
-        """The messages, with each deferred tool counted in the first that loads it, which is where it takes room."""
-        if not self.deferred:
-            return messages
-        waiting = dict(self.deferred)
-        return [_with_tools(message, waiting) if message.loads else message for message in messages]
+
+def read_request(
+    body: bytes,
+    fields: jsonio.Fields,
+    model: str,
+    messages: Sequence[WireMessage],
+    output: int | None,
+    formats: Sequence[str],
+    **more: Any,
+) -> Request:
+    """`formats` names the fields beside `tools` that take room in the prompt. `more` has further fields of Request."""
+    schemas = _read_schemas(fields, formats)
+    messages = _with_loaded_tools(_with_cited_sources(messages), schemas.deferred)
+    return Request(
+        body=body,
+        fields=fields,
+        model=model,
+        messages=messages,
+        schemas=schemas.shown,
+        server_tools=schemas.server_tools,
+        service_tier=setting(fields, "service_tier", str) or "",
+        stream=bool(setting(fields, "stream", bool)),
+        output=output,
+        marks=client_marks(fields, messages, schemas.marks),
+        can_ask=can_ask(fields, messages, output, schemas.server_tools),
+        **more,
+    )
 
 
-def _with_tools(message: M, waiting: dict[str, str]) -> M:
+def _with_cited_sources(messages: Sequence[WireMessage]) -> Sequence[WireMessage]:
+    """Once one document has been or may be cited by its position, every document must stay to be counted."""
+    if not any(message.cites for message in messages):
+        return messages
+    return [replace(each, lasting=True) if each.citable and not each.lasting else each for each in messages]
+
+
+def _with_loaded_tools(messages: Sequence[WireMessage], deferred: Mapping[str, str]) -> Sequence[WireMessage]:
+    """Each deferred tool is counted in the first message that loads it, which is where it takes room."""
+    if not deferred:
+        return messages
+    waiting = dict(deferred)
+    return [_loading(message, waiting) if message.loads else message for message in messages]
+
+
+def _loading(message: WireMessage, waiting: dict[str, str]) -> WireMessage:
     tools = "".join(waiting.pop(name, "") for name in message.loads)
     return replace(message, unseen=message.unseen + tools, key=digest(message.key, tools.encode()))
 
@@ -62,7 +102,7 @@ def _weight(tools: Schemas) -> int:
 _known: Memo[bytes, Schemas] = Memo(2**22, _weight)
 
 
-def read_schemas(fields: jsonio.Fields, *others: str) -> Schemas:
+def _read_schemas(fields: jsonio.Fields, others: Sequence[str]) -> Schemas:
     """The request's tools, and the fields named in `others`."""
     tools = Schemas()
     if "tools" in fields:
