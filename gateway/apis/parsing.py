@@ -119,7 +119,7 @@ def _read_tools(source: bytes) -> Schemas:
     shown = [_as_in_chat(tool) for tool in tools if not _is_deferred(tool)]
     deferred = {str(tool.get("name")): jsonio.dumps(_as_in_chat(tool)).decode() for tool in tools if _is_deferred(tool)}
     marks = [mark for tool in tools for mark in marks_of(tool)]
-    return Schemas([jsonio.dumps(shown)], deferred, marks, any(map(_runs_upstream, tools)))
+    return Schemas([jsonio.dumps(shown)], deferred, marks, any(map(runs_upstream, tools)))
 
 
 def _flat(tool: Json) -> Json:
@@ -131,7 +131,7 @@ def _is_deferred(tool: object) -> bool:
     return isinstance(tool, dict) and bool(tool.get("defer_loading"))
 
 
-def _runs_upstream(tool: Json) -> bool:
+def runs_upstream(tool: Json) -> bool:
     if "type" not in tool:
         return "name" not in tool  # Anthropic's own tools may leave out their type. Gemini's search has neither.
     return tool.get("execution") != "client" and not str(tool["type"] or "custom").startswith(_CLIENT_TOOLS)

@@ -7,7 +7,7 @@ from functools import cache
 from gateway import jsonio
 from gateway.apis import CHAT, MESSAGES, RESPONSES
 from gateway.apis.base import Json, Wire
-from gateway.apis.schemas import read_schemas
+from gateway.apis.parsing import runs_upstream
 from gateway.apis.thinking import BLOCKS as THINKING
 from gateway.config.routes import Target
 from gateway.conversation import Call, Message
@@ -72,7 +72,7 @@ def _keeps_api(saved: SavedRequest, target: Target) -> bool:
 
 def _client_tools(tools: Iterable[Json]) -> list[Json]:
     """A provider runs its own tools, such as web search or an MCP server's, as soon as the model calls them."""
-    return [tool for tool in tools if not read_schemas({"tools": jsonio.dumps([tool])}).server_tools]
+    return [tool for tool in tools if not runs_upstream(tool)]
 
 
 def _cleaned(source: bytes) -> bytes:
