@@ -26,6 +26,7 @@ import orjson
 import psutil
 from aiohttp import web
 
+from tests.asking import replies
 from tests.conversations import SYSTEM, agent_run, assistant, history, tool_round, user
 from tests.servers import free_port, running_gateway
 from tests.upstreams import chunk, event
@@ -39,7 +40,10 @@ KINDS = {"short": 75, "long": 15, "agent": 10}
 POLICIES = {"auto": 12, "dycp": 1, "acm": 1, "recent": 1, "off": 1}
 # Each fault, how often in a thousand requests, and the status that the audit should give.
 FAULTS = {
-    "none": (928, 200),
+    "none": (828, 200),
+    "asks": (70, 200),
+    "asks twice": (20, 200),
+    "asks, then rate limit": (10, 429),
     "embeddings": (20, 200),
     "bad body": (10, 400),
     "rate limit": (10, 429),
@@ -49,6 +53,9 @@ FAULTS = {
     "leaves waiting": (5, 499),
     "leaves reading": (10, 499),
 }
+# How often the upstream asks under each of these faults, so long as the prompt invites it to.
+ASKS = {"asks": 1, "asks twice": 2, "asks, then rate limit": 1}
+MAY_STREAM = ("none", "rate limit", *ASKS)
 # The most that memory may grow from the third quarter of the run to the last.
 FLAT = 1.05
 HELD_CHUNKS, HELD_PAUSE = 60, 1.0
@@ -92,6 +99,8 @@ class Soak:
         self.unanswered = 0
         self.problems, self.faults = Counter(), Counter()
         self.arrived = {}
+        self.asks = Counter()
+        """By the tag of the request."""
         self.open_calls = self.held = self.most_held = 0
         self.memory = []
 
@@ -105,7 +114,10 @@ class Soak:
     async def _answer(self, request, body, fault):
         api = request.path.split("/")[2]
         tag = body["input"] if api == "embeddings" else self._checked(read_back(api, body))
-        if fault == "rate limit":
+        if self.asks[tag] < ASKS.get(fault, 0) and b"<recall>" in await request.read():
+            self.asks[tag] += 1
+            return await self._ask(request, api, body, tag)
+        if fault.endswith("rate limit"):
             return web.json_response({"error": {"message": "Slow down."}}, status=429)
         if fault == "garbled":
             return web.Response(text="<html>")
@@ -129,6 +141,18 @@ class Soak:
             await response.write_eof(f": {tag}\n\n".encode() + _CLOSING[api])
         return response
 
+    async def _ask(self, request, api, body, tag):
+        """A stream stops short of its end, so the gateway must cancel it."""
+        rng = random.Random(f"{tag}{self.asks[tag]}")
+        wanted = rng.choice([f"{rng.randint(0, 150)}", "3-9, #40", "the rain barrel", "99999"])
+        blocks = [replies.Text(f"<recall>{wanted}</recall>")]
+        if not body.get("stream"):
+            return web.json_response(replies.APIS[api].whole(blocks, 1))
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(b"".join(replies.APIS[api].events(blocks, 1)[:-3]))
+        return await asyncio.Event().wait()
+
     def _checked(self, said):
         roles = "".join("c" if each.calls else each.role[0] for each in said)
         paired = all(a.calls[0][0] == b.answers for a, b in itertools.pairwise(said) if a.calls)
@@ -139,7 +163,7 @@ class Soak:
     async def call(self, session, api, policy, messages, tag, fault, stream):
         self.sent += 1
         self.faults[fault] += 1
-        stream = fault in ("broken stream", "leaves reading", "held") or (stream and fault in ("none", "rate limit"))
+        stream = fault in ("broken stream", "leaves reading", "held") or (stream and fault in MAY_STREAM)
         body, path = as_api(api, messages, model="impatient" if fault == "silent" else "m", stream=stream), PATHS[api]
         if fault == "embeddings":
             body, path = {"model": "m", "input": tag}, "embeddings"
@@ -159,10 +183,12 @@ class Soak:
             self.most_held = max(self.most_held, self.held)
             answer = b"" if fault == "leaves reading" else await response.read()
             self.held -= fault == "held"
-        if response.status != (200 if stream and fault != "rate limit" else status):
+        if response.status != (200 if stream and status != 429 else status):
             self.problems[f"{fault}: status {response.status}"] += 1
         elif status == 200 and not (tag.encode() in answer and (not stream or answer.endswith(_CLOSING[api]))):
             self.problems[f"{fault}: the answer was another's, or not whole"] += 1
+        elif b"recall" in answer:
+            self.problems[f"{fault}: an ask reached the client"] += 1
         elif status not in (200, 499) and b"error" not in answer:
             self.problems[f"{fault}: no error was shown"] += 1
 
@@ -202,11 +228,13 @@ class Soak:
         others = Counter(status for key, status in statuses.items() if key not in self.expected)
         counted = sum(map(float, re.findall(r"^winnow_requests_total\{.*\} (\S+)$", metrics, re.MULTILINE)))
         wrong = sum(statuses.get(key) != status for key, status in self.expected.items())
+        asks = sum(line.get("asks", 0) for line in lines)
         self.problems += {
             "an audit line is missing or has the wrong status": wrong,
             "the audit has more or fewer lines than there were requests": abs(len(lines) - self.sent),
             "those who left unanswered are not audited as such": others != Counter({499: self.unanswered}),
             "the metrics disagree with the audit": counted != len(lines),
+            "the audit has more or fewer asks than were made": asks != self.asks.total(),
             "a policy failed": sum(line["fallback"] == "error" for line in lines),
             "an upstream call outlived its client": self.open_calls,
             "memory is still growing": max(self.memory[15:]) > FLAT * max(self.memory[10:15]),
@@ -269,6 +297,7 @@ def main():
         "requests": soak.sent,
         "audit_lines": len(lines),
         "pruned": sum(line["tokens_saved"] > 0 for line in lines),
+        "asks": soak.asks.total(),
         "most_streams_held": soak.most_held,
         "faults": soak.faults,
         "fallbacks": Counter(line["fallback"] for line in lines if line["fallback"]),
