@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import Mapping
-from contextlib import suppress
 from urllib.parse import unquote
 
 from gateway import jsonio
+from gateway.apis import MESSAGES
 from gateway.config.routes import DEMO, Route, matcher, resolve
 from gateway.config.settings import Config
 from gateway.errors import WinnowError
@@ -41,11 +41,15 @@ Routes = Mapping[str, Route]
 async def list_models(http: HttpUpstream, routes: Routes, key: str | None) -> dict[str, Route]:
     """Exact names, and globs expanded. An upstream that is down leaves out its own models and no others."""
     sources = {_source(route): route for pattern, route in routes.items() if "*" in pattern}
-    lists = await asyncio.gather(*(_served(http, route, _key_for(route, routes, key)) for route in sources.values()))
-    served, models = dict(zip(sources, lists, strict=True)), {}
+    asked = [_served(http, route, _key_for(route, routes, key)) for route in sources.values()]
+    served = dict(zip(sources, await asyncio.gather(*asked), strict=True))
+    models = {}
     for pattern, route in routes.items():
-        for name in _expand(pattern, route, served[_source(route)]) if "*" in pattern else [pattern]:
-            if (target := resolve(routes, name)) and _source(target) == _source(route):
+        names = _expand(pattern, route, served[_source(route)]) if "*" in pattern else [pattern]
+        for name in names:
+            # An earlier route may lead this name elsewhere.
+            target = resolve(routes, name)
+            if target and _source(target) == _source(route):
                 models[name] = route
     return models
 
@@ -58,8 +62,9 @@ def _key_for(route: Route, routes: Routes, key: str | None) -> str | None:
     """The caller has named no model, so its key goes only where it can be meant for: its issuer, or the only host."""
     if route.holds_key or not key:
         return None
-    if issuer := next((name for name, prefixes in _KEY_PREFIXES.items() if key.startswith(prefixes)), None):
-        return key if provider_of(route) == issuer else None
+    for issuer, prefixes in _KEY_PREFIXES.items():
+        if key.startswith(prefixes):
+            return key if provider_of(route) == issuer else None
     others = [other for other in routes.values() if other.provider != DEMO]
     return key if all(_source(other) == _source(route) for other in others) else None
 
@@ -67,17 +72,35 @@ def _key_for(route: Route, routes: Routes, key: str | None) -> str | None:
 async def _served(http: HttpUpstream, route: Route, key: str | None) -> list[str]:
     """The upstream's own list, else the price map's."""
     provider = provider_of(route)
-    url = direct_url(route, "/messages") or local_url(route) or (None if route.base_url else _LISTS.get(provider or ""))
-    if url and (key or route.api_key_env or local_url(route) or provider in _PUBLIC):
-        path, headers = "/models", {"authorization": f"Bearer {key}"} if key else {}
-        if provider == "anthropic":
-            path, headers = "/models?limit=1000", {"anthropic-version": "2023-06-01", "x-api-key": key or ""}
-        with suppress(WinnowError, TimeoutError):
-            async with asyncio.timeout(LIST_TIMEOUT):
-                listed = entries(await http.ask(route, url, path, headers=headers), "data")
-            if names := [entry["id"] for entry in listed if isinstance(entry.get("id"), str)]:
-                return [name.removeprefix("models/") for name in names] if provider == "gemini" else names
-    return await asyncio.to_thread(prices.names, provider) if provider and not local_url(route) else []
+    is_local = local_url(route) is not None
+    may_ask = key or route.api_key_env or is_local or provider in _PUBLIC
+    names = await _ask(http, route, key) if may_ask else []
+    if names or is_local or not provider:
+        return names
+    return await asyncio.to_thread(prices.names, provider)
+
+
+async def _ask(http: HttpUpstream, route: Route, key: str | None) -> list[str]:
+    """Empty if the upstream has no list, or does not give it in time."""
+    provider = provider_of(route)
+    url = direct_url(route, MESSAGES.path) or local_url(route)
+    if not (url or route.base_url):
+        url = _LISTS.get(provider or "")
+    if not url:
+        return []
+    if provider == "anthropic":
+        path = f"{PATH}?limit=1000"
+        headers = {"anthropic-version": "2023-06-01", "x-api-key": key or ""}
+    else:
+        path = PATH
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+    try:
+        async with asyncio.timeout(LIST_TIMEOUT):
+            answer = await http.ask(route, url, path, headers=headers)
+    except (WinnowError, TimeoutError):
+        return []
+    names = [entry["id"] for entry in entries(answer, "data") if isinstance(entry.get("id"), str)]
+    return [name.removeprefix("models/") for name in names] if provider == "gemini" else names
 
 
 def _expand(pattern: str, route: Route, served: list[str]) -> list[str]:
@@ -86,7 +109,8 @@ def _expand(pattern: str, route: Route, served: list[str]) -> list[str]:
         return list(filter(matcher(pattern).fullmatch, served))
     if "*" not in route.upstream_model or pattern.count("*") > 1:
         return []
-    return [pattern.replace("*", found[1]) for found in map(matcher(route.upstream_model).fullmatch, served) if found]
+    matches = map(matcher(route.upstream_model).fullmatch, served)
+    return [pattern.replace("*", found[1]) for found in matches if found]
 
 
 def is_listing(incoming: Incoming) -> bool:

@@ -26,18 +26,22 @@ class Upstreams:
         check_providers(config)
         self.http = HttpUpstream()
         self.local = LocalServers(self.http)
-        self.remote: RemoteModels = Remote(config, self.send, asyncio.get_running_loop())
         # A bare glob, like the shipped ones, may never be called. A route that someone has set up will be.
         for name, route in config.routes.items():
-            if preload and is_translated(route) and (route.holds_key or route.base_url or "*" not in name):
+            is_set_up = route.holds_key or route.base_url or "*" not in name
+            if preload and is_set_up and is_translated(route):
                 translated.load()
 
     async def send(self, target: Target, call: Outbound) -> Reply:
-        if url := direct_url(target, call.path):
-            return await self.local.refusal(target, url, call) or await self.http.send(target, url, call)
+        url = direct_url(target, call.path)
+        if url:
+            refusal = await self.local.refusal(target, url, call)
+            return refusal or await self.http.send(target, url, call)
         if call.api == "/messages/count_tokens":
             return await asyncio.to_thread(_estimate, target, call)
-        return await (demo.send(target, call) if target.provider == DEMO else translated.send(target, call))
+        if target.provider == DEMO:
+            return await demo.send(target, call)
+        return await translated.send(target, call)
 
     async def close(self) -> None:
         await self.http.close()
@@ -58,7 +62,7 @@ def remote_models(config: Config) -> Iterator[RemoteModels]:
     async def opened() -> AsyncIterator[RemoteModels]:
         upstreams = Upstreams(config, preload=False)
         try:
-            yield upstreams.remote
+            yield Remote(config, upstreams.send, asyncio.get_running_loop())
         finally:
             await upstreams.close()
 
