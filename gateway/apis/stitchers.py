@@ -202,8 +202,10 @@ class MessagesStitcher(Stitcher):
             self._dropped.add(self._text_index)
 
     def _tidy(self, reply: Json) -> None:
-        blocks = _objects(reply.get("content"))
-        reply["content"] = [block for block in blocks if block.get("type") != "text" or _string(block["text"]).strip()]
+        def is_blank(block: Json) -> bool:
+            return block.get("type") == "text" and not _string(block.get("text")).strip()
+
+        reply["content"] = [block for block in _objects(reply.get("content")) if not is_blank(block)]
 
 
 class ResponsesStitcher(Stitcher):

@@ -25,6 +25,9 @@ _KEEP_ALIVE = b": keep-alive\n\n"
 class Asking:
     """Serves one request."""
 
+    _response: Response
+    """Of the latest call."""
+
     def __init__(self, inner: Transport, planner: Planner) -> None:
         self._inner = inner
         self._planner = planner

@@ -13,8 +13,8 @@ from aiohttp import web
 
 from gateway.apis.stitching import UNANSWERED
 from tests.asking.needs import ANSWER, NEEDED, NUMBER, TAG, conversation
-from tests.asking.replies import APIS, Heard, Text, Thought
-from tests.conversations import SYSTEM, assistant, user
+from tests.asking.replies import APIS, Heard, Text, Thought, data_of
+from tests.conversations import SYSTEM, agent_run, assistant, user
 from tests.servers import eventually, running_gateway
 from tests.standins import anthropic as claude
 from tests.standins import responses as gpt
@@ -370,3 +370,36 @@ def test_asking_works_through_litellms_translation_of_a_stream(world, api, prefa
     reply = call_sdk(world, api, body_for(api, model="mistral"), stream=True)
     assert APIS[api].read(reply.to_dict(warnings=False)).text == kept + ANSWER
     assert has_needed(world.plain) == [False, True]
+
+
+def test_a_tools_result_returns_in_its_own_place(world):
+    messages = agent_run(150, lines=30)
+    messages[7]["content"] = messages[7]["content"].replace("\n", f"\n{NEEDED}\n", 10).replace(f"{NEEDED}\n", "", 9)
+    script(world, "chat", "<recall>7</recall>", ANSWER)
+    post(world, "chat", messages)
+    assert has_needed(world.plain) == [False, True]
+    assert messages[7] in world.plain.last.messages
+
+
+def test_an_image_returns_as_a_part_of_its_own(world):
+    image = {"type": "image_url", "image_url": {"url": "https://example.com/floor-plan.png"}}
+    messages = conversation()
+    messages[NUMBER - 1] = user([{"type": "text", "text": "Lorem ipsum."}, image])
+    script(world, "chat", f"<recall>{NUMBER - 1}</recall>", ANSWER)
+    post(world, "chat", messages)
+    parts = [part for message in world.plain.last.messages for part in message["content"]]
+    assert image in parts
+
+
+def test_counting_tokens_makes_one_call_of_the_prompt_that_would_be_sent(world):
+    body = body_for("messages", model="claude-fable-5-1")
+    world.anthropic.messages.count_tokens(model=body["model"], system=body["system"], messages=body["messages"])
+    assert [b"<recall>" in request.body for request in world.claudes.requests] == [True]
+
+
+def test_a_first_call_that_breaks_off_inside_the_tag_shows_none_of_it(world):
+    world.plain.script(streaming(*APIS["chat"].events([Text("Wait. <recall>4")], 1)[:-3]))
+    response = world.http.post("/chat/completions", json=body_for("chat", stream=True))
+    *chunks, error = data_of(response.content)
+    assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == "Wait. "
+    assert error["error"]["code"] == "upstream_error"

@@ -195,3 +195,25 @@ def test_any_chunks_and_pauses_give_one_well_formed_reply(api):
         assert b"recall" not in stream
         if not relayed:
             assert (heard.id, heard.blocks[0]) == (f"id{len(replies)}", Thought("Ah."))
+
+
+def test_events_with_fields_of_the_wrong_type_break_nothing(api):
+    rng = random.Random(3)
+
+    def damaged(value):
+        if rng.random() < 0.03:
+            return rng.choice([None, [], {}, 7, "x", [7], {"a": []}])
+        if isinstance(value, dict):
+            return {name: damaged(each) for name, each in value.items() if rng.random() > 0.02}
+        return list(map(damaged, value)) if isinstance(value, list) else value
+
+    blocks = [Thought("Hm."), Text(f"Wait. {TAG} More."), Call("read"), Text(TAG)]
+    for _ in range(300):
+        stitcher = stitcher_for(api.wire)
+        for call in (1, 2):
+            stitcher.begin("recall", may_ask=call == 1)
+            for data in data_of(b"".join(api.events(blocks, call, str.split))):
+                data_of(stitcher.feed(b"data: %b\n\n" % json.dumps(damaged(data)).encode()))
+            stitcher.finish()
+        stitcher.begin("recall", may_ask=False)
+        json.loads(stitcher.whole(json.dumps(damaged(api.whole(blocks, 1))).encode()))
