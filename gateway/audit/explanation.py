@@ -271,7 +271,7 @@ def _asking(record: Record) -> str | None:
     if record.shadow or not (record.plan and record.served):
         return None
     if record.plan.invited:
-        return "The model was invited to ask for anything abridged, and did not."
+        return "The model was invited to ask for anything abridged. No further call was made."
     if record.plan.outlined or record.plan.stubbed:
         return "The model could not ask for what was abridged."
     return None

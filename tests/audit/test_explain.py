@@ -63,7 +63,7 @@ def test_each_fate_and_each_stored_note_is_what_the_upstream_received(gateway, u
 
 def test_what_the_model_asked_for_is_named_and_counted(gateway, upstream):
     first = explained(gateway, ask(gateway, lessons("lathe")))
-    assert first["asking"] == "The model was invited to ask for anything abridged, and did not."
+    assert first["asking"] == "The model was invited to ask for anything abridged. No further call was made."
     index = next(each["index"] for each in first["messages"] if each["fate"] == "labelled")
     upstream.script(answering(f"<recall>{index}</recall>"))
     second = explained(gateway, ask(gateway, lessons("lathe")))
