@@ -242,10 +242,10 @@ class _Calls:
     def take_event(self, event: object) -> list[Json]:
         source = b"data: %b\n\n" % jsonio.dumps(event, as_json)
         self._wire.follow(source, self._progress)
-        return _events(self.stitcher.feed(source))
+        return list(map(event_data, self.stitcher.feed(source)))
 
     def take_end(self) -> list[Json]:
-        return _events(self.stitcher.finish())
+        return list(map(event_data, self.stitcher.finish()))
 
     def settle(self) -> bool:
         """True if the model asked, so that a further call is due."""
@@ -253,10 +253,6 @@ class _Calls:
         if ask := self.stitcher.ask:
             self._loop.discard(self._pruned, ask, self._progress)
         return ask is not None
-
-
-def _events(stream: bytes) -> list[Json]:
-    return [event_data(event) for event in stream.split(b"\n\n") if event]
 
 
 def prune(

@@ -83,6 +83,12 @@ def event_data(event: bytes) -> dict[str, Any]:
     return reply_data(b"\n".join(line[5:] for line in event.splitlines() if line.startswith(b"data:")))
 
 
+def encode_event(data: Mapping[str, object]) -> bytes:
+    """A server-sent event. The Responses and Messages APIs name theirs after its `type`."""
+    name = b"event: %b\n" % str(data["type"]).encode() if "type" in data else b""
+    return b"%bdata: %b\n\n" % (name, jsonio.dumps(data))
+
+
 def reply_data(reply: bytes) -> dict[str, Any]:
     """An upstream's reply is relayed whatever it holds, so one that cannot be read is merely empty."""
     try:

@@ -40,11 +40,12 @@ class ChatStitcher(Stitcher):
         self._index = 0
         self._latest: Json = {}
 
-    def _take(self, event: Event) -> bytes:
+    def _take(self, event: Event) -> list[bytes]:
         """With `n` above 1 no further call is made, but each choice's text must still be scanned by itself."""
         choices = _objects(event.data.get("choices"))
         if len(choices) > 1:
-            return b"".join(self._take(self._read({**event.data, "choices": [choice]})) for choice in choices)
+            apart = [self._read({**event.data, "choices": [choice]}) for choice in choices]
+            return [shown for each in apart for shown in self._take(each)]
         index = counted(choices[0], "index") if choices else None
         if not index or index == self._index:
             return super()._take(event)

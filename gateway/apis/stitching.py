@@ -12,7 +12,7 @@ from enum import Enum, auto
 from gateway import jsonio
 from gateway.apis.asks import Scanner, merged, split_asks
 from gateway.apis.base import Json
-from gateway.apis.fields import event_data, reply_data
+from gateway.apis.fields import encode_event, event_data, reply_data
 from gateway.conversation import Ask
 
 # Stands for a reply that was only an ask, when no further call may be made. Providers refuse an empty message.
@@ -104,23 +104,23 @@ class Stitcher(ABC):
         """A held event ends in what may be a tag, but starts with text that is none."""
         return bool(self._ready.strip())
 
-    def feed(self, source: bytes) -> bytes:
+    def feed(self, source: bytes) -> list[bytes]:
         """Takes one server-sent event, and returns the events that the client may now have."""
         if self.ask:
-            return b""
+            return []
         data = event_data(source)
         event = self._read(data) if data else Event(data, Kind.ENDS if b"data:" in source else Kind.FOLLOWS)
         event.source = source
         return self._take(event)
 
-    def spare_text(self) -> bytes:
+    def spare_text(self) -> list[bytes]:
         """For when the upstream pauses: splits the held text, so that only what may be a tag goes on waiting."""
         self._place_text()
         return self._release()
 
-    def finish(self) -> bytes:
+    def finish(self) -> list[bytes]:
         """For a stream that stops without its last event."""
-        return b"" if self.ask else self._take(Event({}, Kind.FAILS))
+        return [] if self.ask else self._take(Event({}, Kind.FAILS))
 
     def whole(self, body: bytes) -> bytes:
         """A reply that was not streamed, without its tags. Empty if the model asked."""
@@ -149,7 +149,7 @@ class Stitcher(ABC):
         self._tidy(reply)
         return jsonio.dumps(reply)
 
-    def _take(self, event: Event) -> bytes:
+    def _take(self, event: Event) -> list[bytes]:
         kind = event.kind
         text = event.text
         self._output.append(event.reasoning + text)
@@ -170,11 +170,11 @@ class Stitcher(ABC):
         if kind in _AFTER_TEXT:
             return self._end_text(kind)
         if self._scanner.held or not (self._live or kind is Kind.REASONS or self._ready.strip()):
-            return b""
+            return []
         self._place_text()
         return self._release()
 
-    def _end_text(self, kind: Kind) -> bytes:
+    def _end_text(self, kind: Kind) -> list[bytes]:
         emptied = self._scanner.removed and not (self._said or self._ready.strip())
         if emptied and self._answered:
             self._ready = ""
@@ -185,7 +185,7 @@ class Stitcher(ABC):
         shown = kind in _FINAL or self._live or bool(self._ready.strip())
         self._place_text()
         self._scanner = Scanner(self._tag)
-        released = self._release() if shown else b""
+        released = self._release() if shown else []
         self._said = []
         return released
 
@@ -208,14 +208,14 @@ class Stitcher(ABC):
         self._ready = ""
         self._carriers = []
 
-    def _release(self) -> bytes:
+    def _release(self) -> list[bytes]:
         held = self._held
         self._held = []
         self._live = True
         self.started = self.started or self._answered or any(event.reasoning for event in held)
         return self._written(held)
 
-    def _interrupt(self) -> bytes:
+    def _interrupt(self) -> list[bytes]:
         """Brings what the client has of this call to an orderly end, short of ending the reply."""
         events = []
         text = "".join(self._said)
@@ -226,9 +226,14 @@ class Stitcher(ABC):
         self._ready = ""
         return self._written(events) + self._written(self._closing(text))
 
-    def _written(self, events: list[Event]) -> bytes:
-        relayed = [event for event in events if not event.data or self._relay(event)]
-        return b"".join([event.source or _encoded(event.data) for event in relayed])
+    def _written(self, events: list[Event]) -> list[bytes]:
+        written = []
+        for event in events:
+            if event.data and self._relay(event):
+                written.append(event.source or encode_event(event.data))
+            elif event.source and not event.data:
+                written.append(event.source)
+        return written
 
     @abstractmethod
     def _read(self, data: Json) -> Event:
@@ -266,11 +271,3 @@ def _separator(text: str) -> str:
         return "```\n\n" if text.endswith("\n") else "\n```\n\n"
     newlines = len(text) - len(text.rstrip("\n"))
     return "\n" * max(0, 2 - newlines)
-
-
-def _encoded(data: Json) -> bytes:
-    """The Responses and Messages APIs name an event after its `type`."""
-    if not data:
-        return b""
-    name = f"event: {data['type']}\n".encode() if "type" in data else b""
-    return b"%bdata: %b\n\n" % (name, jsonio.dumps(data))

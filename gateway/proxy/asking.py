@@ -61,10 +61,10 @@ class Asking:
                 self._response = replace(response, body=stitcher.whole(response.body))
             else:
                 async for batch in response.stream:
-                    events = b"".join(map(stitcher.feed, batch.events))
+                    events = [shown for event in batch.events for shown in stitcher.feed(event)]
                     if batch.last:
                         events += stitcher.finish()
-                    yield Batch([events] if events else [], stitcher.started, batch.last and not stitcher.ask)
+                    yield Batch(events, stitcher.started, batch.last and not stitcher.ask)
                     if stitcher.ask:
                         break
             if not stitcher.ask:
@@ -115,8 +115,8 @@ class Asking:
         if reading.done():
             self._reading = None
             return reading.result()
-        events = stitcher.spare_text() if stitcher.has_spare_text else _KEEP_ALIVE
-        return Batch([events], stitcher.started)
+        events = stitcher.spare_text() if stitcher.has_spare_text else [_KEEP_ALIVE]
+        return Batch(events, stitcher.started)
 
     async def _resumed(self, first: Batch, rest: AsyncIterator[Batch]) -> AsyncIterator[Batch]:
         yield first

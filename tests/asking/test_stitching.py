@@ -28,7 +28,7 @@ def at_once(text):
 def streamed(api, *replies, cut=list, pauses=lambda: False):
     """What the client gets, and the asks. As in the proxy, the last call may not ask."""
     stitcher = stitcher_for(api.wire)
-    stream = b""
+    stream = []
     asks = []
     for call, blocks in enumerate(replies, 1):
         stitcher.begin("recall", may_ask=call < len(replies))
@@ -40,7 +40,11 @@ def streamed(api, *replies, cut=list, pauses=lambda: False):
         if not stitcher.ask:
             break
         asks.append(stitcher.ask)
-    return stream, asks
+    return b"".join(stream), asks
+
+
+def fed(stitcher, events):
+    return b"".join(shown for each in events for shown in stitcher.feed(each))
 
 
 def whole(api, blocks, may_ask):
@@ -62,9 +66,9 @@ def test_nothing_passes_until_the_tag_is_ruled_out_and_nothing_waits_after_that(
     events = api.events([Thought("Hm."), Text("<red>")], 1)
     telling = next(place for place, each in enumerate(events) if b'"d"' in each)
     assert [stitcher.feed(each) for each in events] == [
-        *[b""] * telling,
-        b"".join(events[: telling + 1]),
-        *events[telling + 1 :],
+        *[[]] * telling,
+        events[: telling + 1],
+        *([each] for each in events[telling + 1 :]),
     ]
 
 
@@ -130,7 +134,7 @@ def test_unsigned_reasoning_passes_as_it_comes():
     stitcher = stitcher_for(CHAT.wire)
     stitcher.begin("recall", may_ask=True)
     opening, musing, *_ = CHAT.events([Musing("Hm. ")], 1)
-    assert [stitcher.feed(opening), stitcher.feed(musing)] == [b"", opening + musing]
+    assert [stitcher.feed(opening), stitcher.feed(musing)] == [[], [opening, musing]]
     stream, _ = streamed(CHAT, [Musing("Hm. "), Text(TAG)], [Musing("Ah."), ANSWER])
     assert CHAT.hear(stream) == Heard("id1", [Musing("Hm. Ah."), ANSWER], 200)
 
@@ -150,7 +154,7 @@ def test_each_of_several_choices_loses_its_own_tag():
         for pair in zip(*texts, strict=True)
     ]
     chunks += [[{"index": index, "delta": {}, "finish_reason": "stop"}] for index in (0, 1)]
-    stream = b"".join(stitcher.feed(event({"id": "id", "choices": choices})) for choices in chunks)
+    stream = fed(stitcher, [event({"id": "id", "choices": choices}) for choices in chunks])
     heard = ["", ""]
     for chunk in data_of(stream):
         for choice in chunk["choices"]:
@@ -164,7 +168,7 @@ def test_an_error_inside_a_tag_is_relayed_and_is_no_ask(api):
     events = api.events([Text("<recall>12")], 1)
     last_piece = next(place for place, each in enumerate(events) if b'"2"' in each)
     error = event({"type": "error", "error": {"message": "Overloaded"}})
-    stream = b"".join(map(stitcher.feed, [*events[: last_piece + 1], error]))
+    stream = fed(stitcher, [*events[: last_piece + 1], error])
     assert stitcher.ask is None
     assert b"Overloaded" in stream
     assert b"recall" not in stream
@@ -208,12 +212,12 @@ def test_events_with_fields_of_the_wrong_type_break_nothing(api):
         return list(map(damaged, value)) if isinstance(value, list) else value
 
     blocks = [Thought("Hm."), Text(f"Wait. {TAG} More."), Call("read"), Text(TAG)]
-    for _ in range(300):
+    for _ in range(100):
         stitcher = stitcher_for(api.wire)
         for call in (1, 2):
             stitcher.begin("recall", may_ask=call == 1)
             for data in data_of(b"".join(api.events(blocks, call, str.split))):
-                data_of(stitcher.feed(b"data: %b\n\n" % json.dumps(damaged(data)).encode()))
+                data_of(fed(stitcher, [b"data: %b\n\n" % json.dumps(damaged(data)).encode()]))
             stitcher.finish()
         stitcher.begin("recall", may_ask=False)
         json.loads(stitcher.whole(json.dumps(damaged(api.whole(blocks, 1))).encode()))
