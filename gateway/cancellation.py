@@ -1,6 +1,5 @@
 """Stopping work that nobody waits for any more. A thread cannot be stopped from outside, so long loops call `check`."""
 
-import math
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -14,15 +13,16 @@ class Cancelled(BaseException):
 
 
 class TimeLimit:
-    """How long some work may go on. Another thread may end it sooner."""
+    """How much of this thread's processor time some work may take. Another thread may end it sooner."""
 
-    __slots__ = ("ends",)
+    __slots__ = ("cancelled", "ends")
 
-    def __init__(self, seconds: float = math.inf) -> None:
-        self.ends = time.monotonic() + seconds
+    def __init__(self, seconds: float | None = None) -> None:
+        self.ends = None if seconds is None else time.thread_time() + seconds
+        self.cancelled = False
 
     def cancel(self) -> None:
-        self.ends = -math.inf
+        self.cancelled = True
 
     def run(self, work: Callable[[], T]) -> T:
         """Raises Cancelled from the first `check` past the end."""
@@ -38,5 +38,7 @@ _current: ContextVar[TimeLimit | None] = ContextVar("limit", default=None)
 
 def check() -> None:
     limit = _current.get()
-    if limit is not None and time.monotonic() > limit.ends:
+    if limit is None:
+        return
+    if limit.cancelled or (limit.ends is not None and time.thread_time() > limit.ends):
         raise Cancelled

@@ -60,17 +60,19 @@ def read_headers(scope: Scope) -> dict[str, str]:
 
 async def receive_body(receive: Receive, declared: int) -> bytes:
     limits.check_size(declared)
-    body = io.BytesIO()
+    chunks = []
+    size = 0
     try:
         async with asyncio.timeout(limits.BODY_TIMEOUT):
             while True:
                 message = await receive()
                 if message["type"] == "http.disconnect":
                     raise ClientLeft
-                body.write(message["body"])
-                limits.check_size(body.tell())
+                chunks.append(message["body"])
+                size += len(message["body"])
+                limits.check_size(size)
                 if not message["more_body"]:
-                    return body.getvalue()
+                    return b"".join(chunks)
     except TimeoutError:
         raise SlowRequest(f"The request's body did not arrive within {limits.BODY_TIMEOUT:g} seconds.") from None
 
