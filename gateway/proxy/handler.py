@@ -18,19 +18,11 @@ from gateway.apis.limits import check_text, check_values
 from gateway.asking import Discarded
 from gateway.config.files import count
 from gateway.config.routes import Target
-from gateway.errors import (
-    ContextOverflow,
-    InvalidRequest,
-    TooLarge,
-    UpgradeRefused,
-    WinnowError,
-    described,
-)
-from gateway.proxy import listing, passthrough, stored
+from gateway.errors import ContextOverflow, InvalidRequest, TooLarge, UpgradeRefused, WinnowError, described
+from gateway.proxy import listing, passthrough
 from gateway.proxy.access import ANONYMOUS, scope_of
 from gateway.proxy.asking import Asking
 from gateway.proxy.calls import Attempt, Batch, Forwarding, Metering, Response, Transport, unread
-from gateway.proxy.compaction import RemovingNotes
 from gateway.proxy.incoming import ClientLeft, Incoming, decompress, receive_body
 from gateway.proxy.planner import Planned, Planner
 from gateway.proxy.recording import (
@@ -43,6 +35,7 @@ from gateway.proxy.recording import (
     own_headers,
     session_of,
 )
+from gateway.proxy.responses import Remembering, RemovingNotes, StoredResponses, addressed
 from gateway.proxy.retrying import Retrying
 from gateway.proxy.services import Services
 from gateway.proxy.transports.base import JSON, Headers, Outbound
@@ -129,7 +122,7 @@ class Handler:
         if self._wire is RESPONSES and planned.pruned.request.compacts:
             transport = RemovingNotes(transport)
         if self._wire is RESPONSES:
-            transport = stored.Remembering(transport, self._stored(), self._subject.session, planner.target.shadow)
+            transport = Remembering(transport, self._stored(), self._subject.session, planner.target.shadow)
         return await transport.send(planned)
 
     async def _count(self, body: bytes) -> Response:
@@ -145,7 +138,7 @@ class Handler:
         """For a call that holds no conversation to prune."""
         incoming = self._incoming
         passthrough.check_call(incoming)
-        response_id = stored.addressed(incoming)
+        response_id = addressed(incoming)
         if response_id:
             model = await self._stored().model_of(response_id)
             named = passthrough.Named(model, lambda _: body) if model else None
@@ -211,8 +204,8 @@ class Handler:
         budget = _budget(headers.get("x-winnow-budget"), target)
         return Options(policy, model, budget, scope, self._incoming.time, answers_asks=not target.shadow)
 
-    def _stored(self) -> stored.StoredResponses:
-        return stored.StoredResponses(self._services.store, self._subject.client)
+    def _stored(self) -> StoredResponses:
+        return StoredResponses(self._services.store, self._subject.client)
 
     async def _read_body(self) -> bytes:
         headers = self._incoming.headers

@@ -1,23 +1,28 @@
-"""Responses that the provider stores: later calls name one by its id, and the provider has only what was forwarded.
+"""Two ways in which a reply of the Responses API becomes history, and must not lose or gain text by pruning.
 
-So Winnow remembers which model made each response, and whether its prompt was pruned.
+The provider stores a response, and a later call may go on from it by its id. So Winnow remembers which model made each,
+and whether its prompt was pruned. And a compaction repeats the user's messages as they were forwarded, notes and all.
 """
 
 import asyncio
 import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
+from typing import Any
 from urllib.parse import unquote
 
+from gateway import jsonio
 from gateway.apis import RESPONSES
 from gateway.apis.base import Request
-from gateway.apis.fields import field
+from gateway.apis.fields import event_data, field, reply_data
 from gateway.apis.responses import response_id
 from gateway.conversation import digest
 from gateway.errors import PrunedResponse
+from gateway.policies.notes import without_notes
 from gateway.proxy.calls import Batch, Response, Transport
 from gateway.proxy.incoming import Incoming
 from gateway.proxy.planner import Planned
+from gateway.proxy.transports.base import event
 from gateway.state.store import BufferedStore
 
 # As long as OpenAI keeps a response.
@@ -119,3 +124,49 @@ def addressed(incoming: Incoming) -> str | None:
     """The id of the response that a call fetches, cancels or deletes."""
     found = _FOLLOW_UP.fullmatch(unquote(incoming.path))
     return found["id"] if found and incoming.method in _METHODS[found["action"]] else None
+
+
+@dataclass(frozen=True, slots=True)
+class RemovingNotes:
+    """Takes Winnow's notes out of a compaction's output."""
+
+    inner: Transport
+
+    async def send(self, planned: Planned) -> Response:
+        response = await self.inner.send(planned)
+        if response.planned is None or not response.planned.pruned.plan.notes:
+            return response
+        if response.stream is not None:
+            return replace(response, stream=_cleaned_stream(response.stream))
+        data = reply_data(response.body)
+        cleaned = _cleaned(data)
+        return response if cleaned == data else replace(response, body=jsonio.dumps(cleaned))
+
+
+async def _cleaned_stream(stream: AsyncIterator[Batch]) -> AsyncIterator[Batch]:
+    async for batch in stream:
+        yield replace(batch, events=[_cleaned_event(each) for each in batch.events])
+
+
+def _cleaned_event(source: bytes) -> bytes:
+    data = event_data(source)
+    cleaned = _cleaned(data)
+    return source if cleaned == data else event(cleaned)
+
+
+def _cleaned(value: Any) -> Any:
+    match value:
+        case str():
+            return without_notes(value)
+        case list():
+            return [_cleaned(item) for item in value if not _is_only_a_note(item)]
+        case dict():
+            return {name: _cleaned(item) for name, item in value.items()}
+    return value
+
+
+def _is_only_a_note(part: object) -> bool:
+    match part:
+        case {"text": str(text)}:
+            return bool(text) and not without_notes(text)
+    return False
