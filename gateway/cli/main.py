@@ -8,8 +8,7 @@ import typer
 
 from gateway.cli.commands import cache, check, prune, replay, serve, wrap
 from gateway.cli.demo import demo
-from gateway.cli.explain import explain
-from gateway.cli.report import report
+from gateway.cli.report import explain, report
 from gateway.cli.verify import verify
 from gateway.errors import WinnowError
 

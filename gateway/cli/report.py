@@ -1,4 +1,4 @@
-"""`winnow report`."""
+"""`winnow report` and `winnow explain`, which read the audit log."""
 
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -10,6 +10,7 @@ from gateway.errors import InvalidRequest
 
 if TYPE_CHECKING:
     from gateway.audit.queries import LogTable, Selection
+    from gateway.audit.record import PackedPlan
 
 LogPlaces = Annotated[
     list[Path] | None,
@@ -39,7 +40,7 @@ def report(
 
     if as_json and as_csv:
         raise InvalidRequest("choose one of --json and --csv")
-    places = places_of(logs)
+    places = _places(logs)
     selection = Selection(mode, _moment(since) if since else None)
     with open_log(places, selection.since) as log:
         unreadable = log.unreadable_lines()
@@ -56,7 +57,36 @@ def report(
         typer.echo(f"Left out {unreadable:,} line(s) that are torn, or not one JSON record.", err=True)
 
 
-def places_of(logs: list[Path] | None) -> list[Path]:
+def explain(
+    request_id: Annotated[str, typer.Argument(help="From the x-winnow-request-id header or the console line.")],
+    logs: LogPlaces = None,
+    request: Annotated[Path | None, typer.Option(help="A file with the original request, to show its text.")] = None,
+    full: Annotated[bool, typer.Option("--full", help="Show the whole text of each message.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show what the model got of each message of one request, and why."""
+    import json
+
+    import msgspec
+
+    from gateway.audit.explanation import as_text, explanation
+    from gateway.audit.reading import find, log_files
+
+    places = _places(logs)
+    record = find(log_files(places), request_id.strip().lower())
+    if not record:
+        raise InvalidRequest(
+            f"there is no request {request_id!r} in {', '.join(map(str, places))}. Give the whole id, as in the "
+            "x-winnow-request-id header, and after it the folder of the gateway that served it."
+        )
+    texts = _original(request, record.plan) if request and record.plan else None
+    if as_json:
+        typer.echo(json.dumps(msgspec.to_builtins(explanation(record, texts)), indent=2))
+    else:
+        typer.echo(as_text(record, texts, full))
+
+
+def _places(logs: list[Path] | None) -> list[Path]:
     from gateway.audit.reading import FOLDER
     from gateway.config.settings import home
 
@@ -103,3 +133,17 @@ def _moment(since: str) -> datetime:
         raise InvalidRequest(
             f"--since {since!r}: expected a span such as 24h or 7d, or a date such as 2027-01-04"
         ) from None
+
+
+def _original(path: Path, plan: "PackedPlan") -> list[str]:
+    """The file may hold other requests too, or the conversation as it went on afterwards."""
+    from gateway.audit.record import checksum, unpack_roles
+    from gateway.replay.files import read_snapshots
+
+    roles = unpack_roles(plan.roles)
+    for snapshot in read_snapshots(path):
+        messages = snapshot.parse().messages[: len(roles)]
+        letters = "".join(message.letter for message in messages)
+        if letters == roles and checksum([message.key for message in messages]) == plan.check:
+            return [message.text for message in messages]
+    raise InvalidRequest(f"{path} does not hold this request's {len(roles):,} messages as they were sent")

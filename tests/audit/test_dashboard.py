@@ -160,7 +160,7 @@ def test_cache_hits_and_money_are_the_providers_counts_and_agree_with_the_report
     sent(gateway, chat(120))
     page = visit()
     expect(figure(page, "Cache hits")).to_have_text(f"{(read + 100) / (prompts + upstream.last.tokens):.0%}")
-    expect(figure(page, "Money saved")).to_have_text(f"~${run_json('report', gateway.home)['cost_saved']:.2g}")
+    expect(figure(page, "Money saved")).to_have_text(f"~${run_json('report', gateway.home)['cost_saved']:#.2g}")
 
 
 def test_savings_are_grouped_and_filtered_by_each_name_and_the_view_is_in_the_address(gateway, visit):

@@ -73,9 +73,11 @@ const ALARMING_STREAK = 5;
 function alarmOf({ errors, requests }, [commonest], streak) {
   if (!errors) return null;
   if (errors === requests) return `Every request in this period failed. ${commonest.failure.cause}`;
-  if (streak.requests >= ALARMING_STREAK) return `The last ${whole(streak.requests)} requests failed. ${streak.failure.cause}`;
-  if (errors > requests / 2) return `${percent(errors, requests)} of requests in this period failed. ${commonest.failure.cause}`;
-  return null;
+  if (streak.requests >= ALARMING_STREAK) {
+    return `The last ${whole(streak.requests)} requests failed. ${streak.failure.cause}`;
+  }
+  if (errors <= requests / 2) return null;
+  return `${percent(errors, requests)} of requests in this period failed. ${commonest.failure.cause}`;
 }
 
 function figure(label, value, valueTone, ...detail) {
@@ -257,9 +259,10 @@ function outcomeCell(row) {
   return ["OK", ...signs.filter(Boolean)].join(", ");
 }
 
-function showList({ rows, count, skipped, time }, view) {
+function showList(list, view) {
+  const { rows, count } = list;
   const shadow = view.mode === "shadow" && !view.q;
-  const pruned = (row) => row.served && row.tokens_in > 0;
+  const wasSent = (row) => row.served && row.tokens_in > 0;
   // A search finds both kinds, and then a request in shadow has saved nothing.
   const tokensSaved = (row) => (row.shadow && !shadow ? 0 : row.tokens_in - row.tokens_out);
   const opener = (row) => html("a", { href: address({}, row.request_id) }, html("code", {}, row.request_id));
@@ -270,25 +273,33 @@ function showList({ rows, count, skipped, time }, view) {
     { label: "Model", kind: "name", cell: (row) => named(row.model) },
     { label: "Outcome", kind: "outcome", cell: outcomeCell },
     { label: "Tokens in", cell: (row) => whole(row.tokens_in) },
-    { label: "Fewer tokens", cell: (row) => (pruned(row) ? percent(tokensSaved(row), row.tokens_in) : NONE) },
-    { label: shadow ? "Would save" : "Saved", kind: "wide", cell: (row) => savedCell(row, pruned(row)) },
+    { label: "Fewer tokens", cell: (row) => (wasSent(row) ? percent(tokensSaved(row), row.tokens_in) : NONE) },
+    { label: shadow ? "Would save" : "Saved", kind: "wide", cell: (row) => savedCell(row, wasSent(row)) },
   ];
   const status = view.status ? ` with status ${view.status}` : "";
-  const title = view.q ? `Requests that match “${view.q}”, in the whole log` : (LIST_TITLES[view.only] ?? "Requests") + status;
+  const kind = LIST_TITLES[view.only] ?? "Requests";
+  const title = view.q ? `Requests that match “${view.q}”, in the whole log` : kind + status;
   const narrowed = Boolean(view.q || view.only || view.status);
   put("list-title", title, narrowed && " ", narrowed && listLink({}, "Show all"));
   showTable("requests", columns, rows);
   byId("list").hidden = !count && !narrowed;
+  showPages(list, view);
+}
 
-  // Later pages end at the time of the first, so that new requests do not push rows along.
+// Later pages end at the time of the first, so that new requests do not push rows along.
+function showPages({ rows, count, skipped, time }, view) {
   const page = Number(view.page);
   const until = view.until ?? time;
-  const turn = (to, label) => html("a", { href: address({ page: to, until: to > 1 ? until : null }), "data-shows": "list" }, label);
+  const turn = (to, label) => {
+    const href = address({ page: to, until: to > 1 ? until : null });
+    return html("a", { href, "data-shows": "list" }, label);
+  };
   const shown = skipped + rows.length;
+  const place = rows.length ? `${whole(skipped + 1)}–${whole(shown)} of ${whole(count)}` : "None found";
   put(
     "pages",
     page > 1 && turn(page - 1, "← Newer"),
-    html("span", { class: "quiet" }, rows.length ? `${whole(skipped + 1)}–${whole(shown)} of ${whole(count)}` : "None found"),
+    html("span", { class: "quiet" }, place),
     shown < count && turn(page + 1, "Older →"),
   );
 }

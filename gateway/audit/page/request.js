@@ -48,7 +48,9 @@ function noticesOf({ failure, shadow, served, fallback, asking, asks, messages }
   const notices = [];
   if (failure) notices.push(notice("bad", html("b", {}, `${BLAMED[failure.blame] ?? failure.blame}: `), failure.cause));
   if (shadow) notices.push(notice("", "Shadow: the request went whole. What follows is what would have happened."));
-  if (!served && messages.length) notices.push(notice("", "No model read this request. What follows is what was to be sent."));
+  if (!served && messages.length) {
+    notices.push(notice("", "No model read this request. What follows is what was to be sent."));
+  }
   if (fallback) notices.push(notice("bad", FALLBACKS[fallback] ?? `Fallback: ${fallback}`));
   if (asking) notices.push(notice(asks ? "warn" : "", asking));
   return notices;
@@ -59,7 +61,8 @@ function factsOf(request) {
   const mode = request.shadow ? "shadow" : "live";
   const filter = (name) => request[name] && link({ [name]: request[name], mode, hours: 0 }, named(request[name]));
   const size = `${would}${whole(request.tokens_in)} → ${whole(request.tokens_out)} tokens`;
-  const cost = `${would}${dollars(request.cost, !request.measured)}, against ${dollars(request.cost_without, true)} without Winnow`;
+  const without = dollars(request.cost_without, true);
+  const cost = `${would}${dollars(request.cost, !request.measured)}, against ${without} without Winnow`;
   const facts = {
     Time: new Date(request.time).toLocaleString([], { year: "numeric", ...DATE, ...CLOCK, second: "2-digit" }),
     Client: filter("client"),
@@ -93,7 +96,9 @@ function messageParts(message) {
   const parts = [html("p", {}, html("b", { class: `mark ${message.fate}` }, title), detail)];
   if (message.text) parts.push(html("pre", {}, message.text));
   if (message.opening) parts.push(html("p", { class: "quiet" }, "The log has only this opening of the message."));
-  if (message.forwarded != null) parts.push(html("p", { class: "quiet" }, "In its place:"), html("pre", {}, message.forwarded));
+  if (message.forwarded != null) {
+    parts.push(html("p", { class: "quiet" }, "In its place:"), html("pre", {}, message.forwarded));
+  }
   return parts;
 }
 
@@ -129,7 +134,9 @@ function point(index) {
   const x = ((message.index + 0.5) * map.getBoundingClientRect().width) / messages.length;
   const { title, detail } = verdictOf(message);
   filled(byId("cursor"), { x1: x, x2: x }, []);
-  filled(map, { "aria-valuemax": messages.length - 1, "aria-valuenow": message.index, "aria-valuetext": title + detail }, []);
+  map.ariaValueMax = messages.length - 1;
+  map.ariaValueNow = message.index;
+  map.ariaValueText = title + detail;
   put("readout", ...messageParts(message));
 }
 
