@@ -5,7 +5,7 @@
 
 Each session runs twice, with and without --shadow, so that the provider's two bills can be compared. It fails if the
 provider would refuse a request, if the model lacks something that it needs, or if the edit is not made.
-The tests do the same with Claude Code and Codex.
+A budget makes sure that the history is cut. The tests do the same with Claude Code and Codex. opencode needs ripgrep.
 """
 
 import asyncio
@@ -14,6 +14,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import yaml
 
 from bench.peers import row, table
 from bench.sandbox import KEY, ROOT, Sandbox, has_network, without_network
@@ -45,7 +47,10 @@ def say(words):
 class Session:
     def __init__(self, sandbox, options):
         self.sandbox = sandbox
-        self.options = ["--config", GATEWAY_CONFIG, *options]
+        config = yaml.safe_load(GATEWAY_CONFIG.read_text())
+        config["defaults"]["budget"] = self.BUDGET
+        sandbox.write(sandbox.home / "winnow.yaml", yaml.safe_dump(config))
+        self.options = ["--config", sandbox.home / "winnow.yaml", *options]
         self.faults = []
         self.compactions = 0
         self.calls = 0
@@ -57,8 +62,18 @@ class Session:
         self.prompt = flatten(messages)
         return self.aside(messages) or next(self._script)
 
+    def aside(self, messages):
+        """The reply to a request outside the main conversation. Both clients compact under a prompt of its own."""
+        if "summariz" not in text_of(messages[0])[:200]:
+            return None
+        self.compactions += 1
+        return say(SUMMARY)
+
     def expect(self, *texts):
-        self.faults += [f"not in view: {text}" for text in texts if " ".join(text.split()) not in self.prompt]
+        self.faults += [f"not in view: {text}" for text in texts if not self.sees(text)]
+
+    def sees(self, text):
+        return " ".join(text.split()) in self.prompt
 
     def command(self, *arguments):
         with self.sandbox.wrapped(*arguments, options=self.options) as process:
@@ -69,6 +84,8 @@ class Session:
 
 class Opencode(Session):
     """It has no deferred tools."""
+
+    BUDGET = 90_000
 
     def call(self, name, /, **arguments):
         self.calls += 1
@@ -87,7 +104,7 @@ class Opencode(Session):
                 yield self.read(path)
             if task < len(TASKS) - 1:
                 yield say(f"Survey {task} is finished.")
-        if OLD_LINE.split("#")[0].strip() not in self.prompt:
+        if not self.sees(OLD_LINE):
             yield self.read(RATES)
         self.expect(*TASKS, SKILL_RULE, NESTED_RULE, FINDING, OLD_LINE)
         yield self.call("edit", filePath=str(self.sandbox.project / RATES), oldString=OLD_LINE, newString=NEW_LINE)
@@ -97,12 +114,7 @@ class Opencode(Session):
             yield say("I raised the night surcharge.")
 
     def aside(self, messages):
-        if ERRAND in text_of(messages[1]):
-            return say(FINDING)
-        if "summariz" in text_of(messages[0])[:200]:
-            self.compactions += 1
-            return say(SUMMARY)
-        return None
+        return super().aside(messages) or (say(FINDING) if ERRAND in text_of(messages[1]) else None)
 
     def configure(self, window):
         provider = {
@@ -127,6 +139,7 @@ class Opencode(Session):
 class Aider(Session):
     """It has no tools, skills or subagents. Its history is a chat, and files come anew in each request."""
 
+    BUDGET = 40_000
     TURNS = 24
 
     def script(self):
@@ -136,12 +149,6 @@ class Aider(Session):
         yield say(f"{RATES}\n```python\n<<<<<<< SEARCH\n{OLD_LINE}\n=======\n{NEW_LINE}\n>>>>>>> REPLACE\n```\n")
         self.expect(SUMMARY)
         yield say("I raised the night surcharge.")
-
-    def aside(self, messages):
-        if "summarize" in text_of(messages[0])[:200]:
-            self.compactions += 1
-            return say(SUMMARY)
-        return None
 
     def run(self):
         sandbox = self.sandbox

@@ -11,6 +11,8 @@ TASKS = (
 LAST_TASK = "Say in one line what you changed."
 # The files that are read for each task, about 2,500 tokens each.
 MODULES = [[f"parts/part_{16 * task + number:02}.py" for number in range(16)] for task in range(len(TASKS))]
+# The last task ends with short rounds, as a real one ends with test runs.
+MODULES[-1] += [f"small/small_{number:02}.py" for number in range(14)]
 
 SKILL_RULE = "Release notes are written in the passive voice, and signed by the harbour master."
 NESTED_RULE = "Amounts in this folder are whole cents, never floats."
@@ -35,10 +37,10 @@ def write_project(sandbox, skills, rules):
     sandbox.write(RATES, f"{module('day_rates', 25)}\n{OLD_LINE}\n{module('night_rates', 25)}")
     for paths in MODULES:
         for path in paths:
-            sandbox.write(path, module(Path(path).stem))
+            sandbox.write(path, module(Path(path).stem, 60 if path.startswith("parts") else 2))
 
 
-def module(name, functions=60):
+def module(name, functions):
     """Python source of about 40 tokens a function, in which no line of code repeats another module's."""
     rng = random.Random(name)
     parts = [f'"""The {name} module."""\n']

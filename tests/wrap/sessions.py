@@ -1,13 +1,16 @@
 """One long session of a real coding agent under `winnow wrap`, with a scripted model behind a strict stand-in.
 
 It is run as a program, where there is no network: python -m tests.wrap.sessions CLIENT FOLDER [--shadow]
+The session in shadow is signed in to a subscription, and the other has an API key. Both are dummies.
 It writes what happened to FOLDER/session.json.
 """
 
+import base64
 import json
 import re
 import secrets
 import sys
+from datetime import UTC, datetime
 from pathlib import Path
 
 from bench.sandbox import KEY, Sandbox
@@ -133,7 +136,7 @@ class ClaudeCode(Model):
         # The user's upstream is in a settings file, which beats any variable.
         variables = {"ANTHROPIC_BASE_URL": url.removesuffix("/v1"), "ENABLE_TOOL_SEARCH": "true"}
         sandbox.write(sandbox.home / ".claude/settings.json", json.dumps({"env": variables}))
-        sandbox.environment["ANTHROPIC_API_KEY"] = KEY
+        sandbox.environment["CLAUDE_CODE_OAUTH_TOKEN" if "--shadow" in options else "ANTHROPIC_API_KEY"] = KEY
         formats = ["--input-format", "stream-json", "--output-format", "stream-json", "--verbose"]
         permissions = ["--permission-mode", "acceptEdits", "--allowedTools", "Skill,Agent,CronList"]
         answers = []
@@ -222,8 +225,12 @@ class Codex(Model):
     def run(self, url, options):
         sandbox = self.sandbox
         write_project(sandbox, ".agents/skills", "AGENTS.md")
-        sandbox.write(sandbox.home / ".codex/config.toml", f'openai_base_url = "{url}"\n{self.SETTINGS}')
-        sandbox.environment["CODEX_API_KEY"] = KEY
+        addresses = f'openai_base_url = "{url}"\nchatgpt_base_url = "{url}/account/"'
+        sandbox.write(sandbox.home / ".codex/config.toml", f"{addresses}\n{self.SETTINGS}")
+        if "--shadow" in options:
+            sandbox.write(sandbox.home / ".codex/auth.json", json.dumps(chatgpt_login()))
+        else:
+            sandbox.environment["CODEX_API_KEY"] = KEY
         resume = ["resume", "--last"]
         compact = ["--config", "model_auto_compact_token_limit=15000"]
         answers = []
@@ -233,6 +240,14 @@ class Codex(Model):
                 answers.append(process.communicate()[0].strip())
             statuses.append(process.returncode)
         return answers, statuses
+
+
+def chatgpt_login():
+    """What Codex keeps after a sign-in. Only the provider would check the token's signature."""
+    claims = {"https://api.openai.com/auth": {"chatgpt_plan_type": "plus", "chatgpt_account_id": "dummy"}}
+    payload = base64.urlsafe_b64encode(json.dumps(claims).encode()).decode().rstrip("=")
+    tokens = {"id_token": f"e30.{payload}.e30", "access_token": KEY, "refresh_token": KEY, "account_id": "dummy"}
+    return {"auth_mode": "chatgpt", "tokens": tokens, "last_refresh": datetime.now(UTC).isoformat()}
 
 
 def main(client, folder, *options):
