@@ -72,6 +72,7 @@ class Provider:
 
     def __init__(self) -> None:
         self._previous: _Call | None = None
+        self._first: Logged | None = None
         self._diverged = False
         self._stored: list[int] = []
         """The lengths, in messages, of the prefixes that a cache with breakpoints holds."""
@@ -83,20 +84,24 @@ class Provider:
         self._diverged |= pruned.plan.tokens != logged.tokens or pruned.plan.changes(pruned.conversation)
         shared = _shared_length(self._previous.prompt, prompt) if self._previous else 0
         self._stored = self._stored[: bisect_right(self._stored, shared)]
-        usage = self._usage(pruned, real, size, shared) if self._diverged else real
+        usage = self._usage(pruned, logged, size, shared) if self._diverged else real
         self._store(pruned, len(prompt))
         self._previous = _Call(prompt, size, real.prompt)
+        self._first = self._first or logged
         return usage
 
-    def _usage(self, pruned: Pruned, real: Usage, size: int, shared: int) -> Usage:
+    def _usage(self, pruned: Pruned, logged: Logged, size: int, shared: int) -> Usage:
+        real = logged.usage
         if real.cached is None:
             return replace(real, prompt=size)
         previous = self._previous
         if previous and shared == len(previous.prompt) and real.cached >= previous.logged_tokens * _HIT:
             cached = previous.tokens - (previous.logged_tokens - real.cached)
         else:
-            share = self._reusable_tokens(pruned, shared) / pruned.plan.tokens
-            cached = min(real.cached, round(size * share))
+            # Measured from the first request, which holds the fixed prompt and little that the log leaves out.
+            first = self._first or logged
+            beyond_first = self._reusable_tokens(pruned, shared) - first.tokens
+            cached = min(real.cached, round(first.usage.prompt + beyond_first * logged.density))
         cached = min(max(cached, 0), size)
         if real.written is None:
             return replace(real, prompt=size, cached=cached)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
@@ -142,12 +143,25 @@ def read_usage(reported: object) -> tuple[Usage | None, int | None]:
     """The prompt's usage and the output tokens, in the words of whichever API."""
     if not isinstance(reported, dict):
         return None, None
+    reported = _with_whole_counts(reported)
     if "prompt_tokens" in reported:
         wire: Wire = CHAT
     else:
         wire = RESPONSES if "input_tokens_details" in reported else MESSAGES
     output = reported.get("completion_tokens", reported.get("output_tokens"))
     return wire.usage(jsonio.dumps({"usage": reported})), output if isinstance(output, int) else None
+
+
+def _with_whole_counts(usage: Json) -> Json:
+    """A database or a data frame may export a count as 12.0 or as "12"."""
+    counts = dict(usage)
+    for name, value in usage.items():
+        if isinstance(value, dict):
+            counts[name] = _with_whole_counts(value)
+        elif name.endswith("_tokens"):
+            with suppress(msgspec.ValidationError):
+                counts[name] = msgspec.convert(value, int, strict=False)
+    return counts
 
 
 def _langfuse_event(event: Json, place: str, timed: bool) -> Snapshot | None:

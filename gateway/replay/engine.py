@@ -19,6 +19,8 @@ DEFAULT_GAP = 30.0
 # An agent that has read twice and still cannot see the text is taken to edit without it.
 MOST_REREADS = 2
 
+# So many usually include a few large results, which show the model's density.
+_OPENING_REQUESTS = 12
 _OFF = Policy(name="off", algorithm="off")
 _PER_MILLION = 1e6
 
@@ -126,7 +128,7 @@ def turns(
         destination = destination_of(saved)
         request = saved.parse()
         if prompt is None:
-            prompt = _unlogged_prompt(engine, request, saved.usage, destination) if transcript.agent else []
+            prompt = _unlogged_prompt(engine, transcript, destination) if transcript.agent else []
         if gap is not None and saved.usage:
             # What the cache had depended on the real pauses.
             saved = replace(saved, usage=Usage(saved.usage.prompt, None, None, {}))
@@ -144,14 +146,19 @@ def _start(transcript: Transcript, step: float) -> float:
     return time - step * (index + 1)
 
 
-def _unlogged_prompt(
-    engine: Engine, request: Request, usage: Usage | None, destination: Destination
-) -> list[WireMessage]:
+def _unlogged_prompt(engine: Engine, transcript: Transcript, destination: Destination) -> list[WireMessage]:
     """A system message as long as what the provider counted beyond the log. No policy can save on it."""
-    if usage is None:
+    density = Density()
+    counts = []
+    for saved in transcript.requests[:_OPENING_REQUESTS]:
+        if saved.usage:
+            logged = engine.plan(saved.parse(), destination.options(_OFF, time=0)).conversation.total
+            density.observe(logged, saved.usage.prompt)
+            counts.append((logged, saved.usage.prompt))
+    if not counts:
         return []
-    logged = engine.plan(request, destination.options(_OFF, time=0)).conversation.total
-    missing = round(usage.prompt / destination.model.scale) - logged
+    logged, reported = counts[0]
+    missing = round(reported / density.estimate(destination.model.scale)) - logged
     return [WireMessage.of("system", " the" * missing)] if missing > 0 else []
 
 

@@ -156,9 +156,11 @@ def _read(path: Path, timed: bool) -> Contents:
         return contents
     for text in texts:
         records = list(_records(text, name, contents.problems))
-        reader = session_reader(record.value for record in records)
+        # A session's lines may have been gathered into one list.
+        lines = _items(records[0]) if len(records) == 1 else records
+        reader = session_reader(line.value for line in lines)
         if reader:
-            _read_session(reader, records, contents)
+            _read_session(reader, lines, contents)
         else:
             _read_chats(records, name, timed, contents)
     return contents

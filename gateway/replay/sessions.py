@@ -138,6 +138,8 @@ class ClaudeCode:
             step = self._read_reply(msgspec.convert(entry.message, _ClaudeMessage), before, place) or step
         elif entry.type == "user":
             step = self._read_user(msgspec.convert(entry.message, _ClaudeMessage), before, place) or step
+        elif isinstance(entry.message, dict) and "role" in entry.message:
+            raise ValueError(f"a message's `type` must be user or assistant, not {entry.type[:40]!r}")
         elif entry.rendered:
             role = "system" if entry.rendered_role == "system" else "user"
             blocks = [block for part in entry.rendered for block in _blocks(part, "user")]

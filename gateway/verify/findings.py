@@ -10,17 +10,18 @@ from string import Template
 
 from gateway.audit.explanation import verdicts
 from gateway.audit.record import pack_ranges
-from gateway.audit.wording import counted, dollars, money_saved, percent, printable, shortened, table
+from gateway.audit.wording import counted, dollars, money_saved, percent, printable, table
 from gateway.replay.engine import Outcome
-from gateway.verify.judging import Estimate, Verdict, conclude, difference, share
+from gateway.verify.judging import Estimate, Verdict, conclude, difference, middle_cut, share
 from gateway.verify.samples import Population
 from gateway.verify.trial import Case, Dropped, Trial
 
 WORST_CASES = 10
 _WORST_IN_TEXT = 3
 _LIKELIEST = 3
-_LINE = 110
-_OPENING = 2000
+_LINE = 94
+_QUESTION = 800
+_MESSAGE = 2000
 _WORD = re.compile(r"\w{4,}|\d+")
 _DROPPED = {
     "went whole": "the gateway forwarded them whole after all",
@@ -38,8 +39,8 @@ class LeftOut:
     role: str
     got: str
     text: str
-    overlap: int
-    """How many of its words are in the first whole answer and not in the pruned one."""
+    overlap: float
+    """Its words that are in the first whole answer and not in the pruned one, each weighted by its rarity."""
 
 
 @dataclass(frozen=True)
@@ -103,9 +104,10 @@ def findings(
         verdict = "prunes nothing"
         summary = f"The policy {policy} prunes nothing in these conversations, so it cannot change an answer."
     records = [case.pruned.record for case in cases if case.pruned]
-    bad = [case for case in cases if not case.pruned_judged.as_good]
     # Where the model agrees with itself, pruning is the likelier cause.
-    bad.sort(key=lambda case: not case.again_judged.as_good)
+    ranked = sorted(cases, key=lambda case: not case.again_judged.as_good)
+    ranked += [each.case for each in dropped if each.case]
+    bad = [case for case in ranked if not case.pruned_judged.as_good]
     return Findings(
         verdict=verdict,
         summary=summary,
@@ -137,7 +139,7 @@ def _bad_case(case: Case) -> BadCase:
     return BadCase(
         place=case.sample.request.place,
         turn=case.sample.turn,
-        question=shortened(conversation.messages[conversation.question].text, _OPENING),
+        question=middle_cut(conversation.messages[conversation.question].text, _QUESTION),
         whole=str(case.whole),
         whole_again=str(case.again),
         pruned=str(case.pruned or ""),
@@ -154,10 +156,13 @@ def _left_out(case: Case) -> Iterator[LeftOut]:
         return
     messages = case.sample.pruned.conversation.messages
     lost = _words(str(case.whole)) - _words(str(case.pruned))
+    found = [lost & _words(message.text) for message in messages]
+    holders = Counter(word for words in found for word in words)
     for fate in verdicts(case.pruned.record.plan):
         if not fate.whole:
-            text = messages[fate.index].text
-            yield LeftOut(fate.index, fate.role, fate.got, shortened(text, _OPENING), len(lost & _words(text)))
+            text = middle_cut(messages[fate.index].text, _MESSAGE)
+            overlap = sum(1 / holders[word] for word in found[fate.index])
+            yield LeftOut(fate.index, fate.role, fate.got, text, round(overlap, 3))
 
 
 def _words(text: str) -> set[str]:
@@ -166,7 +171,8 @@ def _words(text: str) -> set[str]:
 
 def _likeliest(case: BadCase) -> list[LeftOut]:
     """The messages that have most of what the pruned answer lacks."""
-    sharing = [message for message in case.left_out if message.overlap]
+    best = max((message.overlap for message in case.left_out), default=0)
+    sharing = [message for message in case.left_out if message.overlap > best / 2]
     return sorted(sharing, key=lambda message: -message.overlap)[:_LIKELIEST]
 
 
@@ -189,7 +195,7 @@ def _facts(found: Findings) -> Iterator[tuple[str, str]]:
     population = found.population
     saving = found.saving
     yield "Model", f"{found.model}, judged by {found.judge}"
-    yield "Samples", f"{found.samples:,} of the {population.pruned:,} turns that are pruned, of {population.requests:,}"
+    yield "Samples", f"{found.samples:,}, from the {population.pruned:,} pruned turns among {population.requests:,}"
     if population.too_long:
         yield "Too long", f"{counted(population.too_long, 'turn')} cannot be sent both whole and pruned"
     for kind, count in found.dropped.items():
@@ -212,7 +218,7 @@ def as_text(found: Findings) -> str:
         parts.append(table([heading, *rows, ("Difference", *_points(found.difference))], "<>>"))
     parts.append(table(list(_facts(found)), "<<"))
     for number, case in enumerate(found.worst_cases[:_WORST_IN_TEXT], 1):
-        rows_of_case = [(name, shortened(" ".join(text.split()), _LINE)) for name, text in _case_rows(case)]
+        rows_of_case = [(name, middle_cut(" ".join(text.split()), _LINE)) for name, text in _case_rows(case)]
         parts.append(f"Worst case {number}: turn {case.turn} of {printable(case.place)}\n{table(rows_of_case, '<<')}")
     return "\n\n".join(parts)
 
@@ -221,7 +227,7 @@ def _case_rows(case: BadCase) -> Iterator[tuple[str, str]]:
     yield "User", case.question
     yield "Whole", case.whole
     yield "Pruned", case.pruned
-    yield "Why worse", case.reason
+    yield "Judgement", case.reason
     if case.left_out:
         yield "Left out", f"messages {pack_ranges([message.index for message in case.left_out])}"
     for message in _likeliest(case):
@@ -255,7 +261,7 @@ def _bar(name: str, estimate: Estimate) -> str:
 
 
 def _case_html(case: BadCase) -> str:
-    again = "Whole again" if case.whole_again_as_good else "Whole again, also not as good"
+    again = "Whole again" if case.whole_again_as_good else "Whole again, not judged as good"
     pruned = f"Pruned, after {counted(case.asks, 'ask')}" if case.asks else "Pruned"
     answers = [("Whole", case.whole), (again, case.whole_again), (pruned, case.pruned)]
     columns = "".join(f"<div><h4>{title}</h4><pre>{escape(text)}</pre></div>" for title, text in answers)
@@ -265,7 +271,7 @@ def _case_html(case: BadCase) -> str:
     everything = "".join(map(_message_html, case.left_out))
     return f"""<section><h3>Turn {case.turn} of {escape(case.place)}</h3>
 <h4>The user's newest message</h4><pre>{escape(case.question)}</pre>
-<div class="answers">{columns}</div><p class="reason">{escape(case.reason)}</p>{likeliest}
+<div class="answers">{columns}</div><p class="reason">Judgement: {escape(case.reason)}</p>{likeliest}
 <details><summary>All that was left out or shortened: {counted(len(case.left_out), "message")}</summary>
 {everything}</details></section>"""
 

@@ -81,8 +81,8 @@ def judge_prompt(conversation: Conversation, reference: str, candidates: Sequenc
     """It says nothing of how any reply was got. As JSON, no text can pass for a part of the prompt."""
     material = {
         "end_of_conversation": _ending(conversation),
-        "reference": _middle_cut(reference, ANSWER_LENGTH),
-        **{label: _middle_cut(text, ANSWER_LENGTH) for label, text in zip(LABELS, candidates, strict=True)},
+        "reference": middle_cut(reference, ANSWER_LENGTH),
+        **{label: middle_cut(text, ANSWER_LENGTH) for label, text in zip(LABELS, candidates, strict=True)},
     }
     question = json.dumps(material, ensure_ascii=False, indent=1)
     return [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": question}]
@@ -94,10 +94,10 @@ def _ending(conversation: Conversation) -> list[dict[str, str]]:
     indexes = sorted({*last, max(conversation.question, 0)})
     messages = [conversation.messages[index] for index in indexes]
     length = CONTEXT_LENGTH // len(messages)
-    return [{"role": message.role, "text": _middle_cut(message.text, length)} for message in messages]
+    return [{"role": message.role, "text": middle_cut(message.text, length)} for message in messages]
 
 
-def _middle_cut(text: str, length: int) -> str:
+def middle_cut(text: str, length: int) -> str:
     if len(text) <= length:
         return text
     return f"{text[: length // 2]} [...] {text[-length // 2 :]}"

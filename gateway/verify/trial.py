@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeVar
 from uuid import uuid4
@@ -53,6 +53,8 @@ class Dropped:
 
     kind: Literal["went whole", "failed", "unjudged", "over the cost limit"]
     cause: str = ""
+    case: Case | None = None
+    """The answers that the judge failed on, which the user can still read."""
 
 
 class Journal:
@@ -205,7 +207,9 @@ class Trial:
         if again_judged is None or pruned_judged is None:
             judged = self._judge(client, sample, whole, [str(again), str(pruned or "")])
             if isinstance(judged, Dropped):
-                return judged
+                unknown = Judgement(False, "The judge gave no verdict.")
+                case = Case(sample, whole, again, pruned, again_judged or unknown, pruned_judged or unknown)
+                return replace(judged, case=case)
             again_judged = again_judged or judged[0]
             pruned_judged = pruned_judged or judged[1]
         return Case(sample, whole, again, pruned, again_judged, pruned_judged)

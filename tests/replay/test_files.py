@@ -152,7 +152,7 @@ def test_other_applications_exports_and_logs_give_the_same_conversation(tmp_path
 
 
 def test_litellms_log_gives_the_time_and_the_usage(tmp_path):
-    usage = {"prompt_tokens": 90, "completion_tokens": 7, "prompt_tokens_details": {"cached_tokens": 64}}
+    usage = {"prompt_tokens": 90.0, "completion_tokens": "7", "prompt_tokens_details": {"cached_tokens": 64}}
     log = saved(tmp_path / "c.json", {"startTime": "1970-01-02 00:00:00.000", **REQUEST, "response": {"usage": usage}})
     last = read_corpus([log], [log], True, lambda: None).requests[-1]
     assert (last.time, last.usage.prompt, last.usage.cached, last.output_tokens) == (86_400, 90, 64, 7)

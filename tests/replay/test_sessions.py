@@ -68,6 +68,11 @@ def test_a_session_gives_each_request_with_its_model_time_and_usage(tmp_path, lo
     assert texts(requests[-1]) == [message["content"] or "" for message in session.messages[:-1]]
 
 
+@either_agent
+def test_a_session_may_be_saved_as_one_list(tmp_path, log):
+    assert len(read(tmp_path, [log(Session(work(2)))]).requests) == 3
+
+
 def test_claude_codes_parallel_results_are_gathered_from_their_branches(tmp_path):
     records = [
         record("1", None, "user", "Read both."),

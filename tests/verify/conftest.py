@@ -32,7 +32,10 @@ async def locker_model(request):
 
 def _judgement(material):
     wanted = re.findall(r"\d+", material["reference"])
-    verdicts = {label: {"as_good": re.findall(r"\d+", material[label]) == wanted, "reason": "Code."} for label in "AB"}
+    same = {label: re.findall(r"\d+", material[label]) == wanted for label in "AB"}
+    verdicts = {
+        label: {"as_good": good, "reason": "" if good else "It lacks the code."} for label, good in same.items()
+    }
     return f"Here it is:\n```json\n{json.dumps(verdicts)}\n```"
 
 

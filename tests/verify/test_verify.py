@@ -112,6 +112,7 @@ def test_a_judge_that_gives_no_verdict_clears_nothing(chats, routes):
     routes(mute={"provider": "demo"})
     found = verify(chats, *SQUEEZED, "--judge", "mute", "--sample", 3)
     assert (found["verdict"], found["dropped"]) == ("cannot tell", {"unjudged": 3})
+    assert [case["reason"] for case in found["worst_cases"]] == ["The judge gave no verdict."] * 3
 
 
 def test_the_model_may_ask_for_what_auto_left_out(tmp_path, upstream):
