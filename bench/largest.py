@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import psutil
 
 from tests.server.calls import ask, post
 from tests.server.largest import SHAPES, accepting, peak_memory
@@ -33,7 +34,7 @@ def measure(gateway, body):
 
 def main(names, deadline, home):
     (home / "mine.yaml").write_text(f"{{extends: auto, deadline: {deadline}}}")
-    print(f"{'request':<22}{'MB':>6}{'status':>8}{'fallback':>10}{'seconds':>9}{'peak MB':>9}{'/health ms':>12}")
+    print("request                   MB  status  fallback  seconds  of CPU  peak MB  /health ms")
     with chat_upstream(accepting) as upstream:
         route = {"base_url": upstream.url, "context_window": "200k", "policy": "mine.yaml"}
         for name in names:
@@ -42,11 +43,15 @@ def main(names, deadline, home):
                 # The first long request waits for the word table.
                 while "x-winnow-fallback" in ask(gateway, [{"role": "user", "content": "Hello. " * 5000}]).headers:
                     pass
+                process = psutil.Process(gateway.process.pid)
+                before = sum(process.cpu_times()[:2])
                 response, slowest = measure(gateway, body)
+                used = sum(process.cpu_times()[:2]) - before
                 line = gateway.audit_of(response)
                 print(
                     f"{name:<22}{len(body) / 1e6:6.1f}{line['status']:8}{line['fallback'] or '':>10}"
-                    f"{line['duration_ms'] / 1000:9.2f}{peak_memory(gateway) / 1e6:9.0f}{slowest * 1000:12.0f}",
+                    f"{line['duration_ms'] / 1000:9.2f}{used:8.2f}"
+                    f"{peak_memory(gateway) / 1e6:9.0f}{slowest * 1000:12.0f}",
                     flush=True,
                 )
             upstream.reset()

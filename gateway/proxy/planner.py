@@ -140,7 +140,8 @@ class Planner:
         self, request: Request, policy: Policy, work: Callable[[], Pruned], spent: float
     ) -> Pruned:
         if policy.light:
-            pool = self.threads.huge if text_length(request) >= HUGE_TEXT else self.threads.ordinary
+            is_huge = len(request.body) >= HUGE_TEXT and text_length(request) >= HUGE_TEXT
+            pool = self.threads.huge if is_huge else self.threads.ordinary
         else:
             pool = self.threads.models
             # Outside the deadline: a policy named only in a header loads its models on first use.

@@ -17,6 +17,8 @@ RETRIES = 3
 # Some upstreams refuse a prompt inside a 200 stream, just after its opening events. Those events wait for the first
 # token, but no longer than this many seconds: a model may think for minutes, and the client needs to hear something.
 OPENING_WAIT = 2.0
+# The stream for a prompt of fewer tokens than this is not held at all.
+FITS_ANY_WINDOW = 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +38,7 @@ class Retrying:
         for _ in range(retries):
             response = await self.inner.send(planned)
             refusal = Refusal(response.status, response.body) if response.status >= 400 else None
-            if response.stream is not None and _may_shorten(planned.pruned):
+            if response.stream is not None and _may_overflow(planned.pruned):
                 response, refusal = await _look_ahead(response, response.stream)
             mended = await self._mend(planned.pruned, refusal) if refusal else None
             if mended is None:
@@ -62,6 +64,10 @@ class Retrying:
     async def _plan(self, refused: Pruned, request: Request, options: Options) -> Planned:
         pruner = self.planner.pruner
         return await self.planner.plan_with(request, options, lambda: pruner.plan_retry(refused, request, options))
+
+
+def _may_overflow(pruned: Pruned) -> bool:
+    return pruned.plan.tokens >= FITS_ANY_WINDOW and _may_shorten(pruned)
 
 
 def _may_shorten(pruned: Pruned) -> bool:

@@ -177,7 +177,7 @@ def test_opening_events_are_not_held_for_as_long_as_a_model_thinks(gateway, upst
     opening = chunk({"role": "assistant"})
     rest = chunk({"content": "One"}, "stop") + event(b"[DONE]")
     upstream.script(streaming(opening, lambda _: asyncio.to_thread(heard.wait, 60), rest))
-    body = {"model": "model", "messages": HELLO, "stream": True}
+    body = {"model": "model", "messages": chat(20), "stream": True}
     with CLIENT.stream("POST", f"{gateway.url}/v1/chat/completions", json=body, headers=SIGNED) as response:
         chunks = response.iter_raw()
         assert next(chunks) == opening
