@@ -49,7 +49,7 @@ def measure(gateway, bodies, route):
         answer = response.parse().choices[0].message.content
         print(f"{route:>10}  {question}  {answer!r}", flush=True)
         figures["invited"] += "<recall>" in json.dumps(bodies)
-        figures["right"] += bool(re.search(expected, answer, re.IGNORECASE))
+        figures["right"] += bool(re.search(rf"\b(?:{expected})\b", answer, re.IGNORECASE))
         figures["asks"] += gateway.audit_of(response).get("asks", 0)
         figures["echoes"] += bool(_ECHO.search(answer))
     return figures
