@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from gateway import jsonio
 from gateway.apis import RESPONSES
 from gateway.apis.base import Request
-from gateway.apis.fields import event_data, field, reply_data
+from gateway.apis.fields import encode_event, event_data, field, reply_data
 from gateway.apis.responses import response_id
 from gateway.conversation import digest
 from gateway.errors import PrunedResponse
@@ -22,7 +22,6 @@ from gateway.policies.notes import without_notes
 from gateway.proxy.calls import Batch, Response, Transport
 from gateway.proxy.incoming import Incoming
 from gateway.proxy.planner import Planned
-from gateway.proxy.transports.base import event
 from gateway.state.store import BufferedStore
 
 # As long as OpenAI keeps a response.
@@ -151,7 +150,7 @@ async def _cleaned_stream(stream: AsyncIterator[Batch]) -> AsyncIterator[Batch]:
 def _cleaned_event(source: bytes) -> bytes:
     data = event_data(source)
     cleaned = _cleaned(data)
-    return source if cleaned == data else event(cleaned)
+    return source if cleaned == data else encode_event(cleaned)
 
 
 def _cleaned(value: Any) -> Any:

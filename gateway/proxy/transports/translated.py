@@ -16,11 +16,11 @@ import aiohttp
 
 from gateway import jsonio
 from gateway.apis import CHAT
-from gateway.apis.fields import event_data, reply_data
+from gateway.apis.fields import encode_event, event_data, reply_data
 from gateway.config.routes import Target
 from gateway.errors import ConfigError, ContextOverflow, InvalidRequest, UpstreamError, UpstreamTimeout, WinnowError
 from gateway.proxy.transports.arguments import arguments, settings
-from gateway.proxy.transports.base import DONE, EVENTS, JSON, Headers, Outbound, Reply, WholeReply, event, without_key
+from gateway.proxy.transports.base import DONE, EVENTS, JSON, Headers, Outbound, Reply, WholeReply, without_key
 from gateway.proxy.transports.http import causes, unreachable
 
 _RELAYED = re.compile(r"retry-after(-ms)?|x-should-retry|(x-)?request-id|x-amzn-requestid|(x|anthropic)-ratelimit-.*")
@@ -255,4 +255,4 @@ def _event(item: Any) -> bytes:
         choices = [{"finish_reason": None, **choice} for choice in data["choices"]]
         empty = "usage" in data and not any(choice["delta"] or choice["finish_reason"] for choice in choices)
         data["choices"] = [] if empty else choices
-    return event(data)
+    return encode_event(data)
