@@ -131,8 +131,8 @@ class Opencode(Session):
         self.command("run", "--title", "Survey", TASKS[0])
         for task in TASKS[1:]:
             self.command("run", "--continue", task)
-        # A window smaller than the history makes it compact.
-        self.configure(window=30_000)
+        # A window smaller than even the pruned history makes it compact.
+        self.configure(window=20_000)
         self.command("run", "--continue", LAST_TASK)
 
 

@@ -84,10 +84,10 @@ def _claude(invocation: Invocation) -> Launch:
     given, arguments = _take_option(invocation.arguments, "--settings")
     settings = _claude_given_settings(given[-1]) if given else {}
     managed = Path(_CLAUDE_MANAGED.get(sys.platform, "/etc/claude-code")) / "managed-settings.json"
-    enforced = _read(managed, json.loads).get("env", {})
+    enforced = _env_of(_read(managed, json.loads))
     if _BASE_URL in enforced:
         raise _cannot_pass(f"{managed} sets {_BASE_URL}, and nothing overrides that file")
-    current = {**os.environ, **_claude_saved_variables(arguments), **settings.get("env", {}), **enforced}
+    current = {**os.environ, **_claude_saved_variables(arguments), **_env_of(settings), **enforced}
     for service in _CLAUDE_SERVICES:
         switch = f"CLAUDE_CODE_USE_{service}"
         if str(current.get(switch)).lower() in ("1", "true", "yes", "on"):
@@ -99,8 +99,13 @@ def _claude(invocation: Invocation) -> Launch:
         variables["ENABLE_TOOL_SEARCH"] = current.get("ENABLE_TOOL_SEARCH", "true")
     # A variable in a settings file beats the environment, and --settings beats the other files.
     path = invocation.folder / "claude-settings.json"
-    path.write_text(json.dumps({**settings, "env": {**settings.get("env", {}), **variables}}))
+    path.write_text(json.dumps({**settings, "env": {**_env_of(settings), **variables}}))
     return Launch(["--settings", str(path), *arguments], variables)
+
+
+def _env_of(settings: Settings) -> Settings:
+    variables = settings.get("env")
+    return dict(variables) if isinstance(variables, dict) else {}
 
 
 def _claude_given_settings(value: str) -> Settings:
@@ -121,11 +126,11 @@ def _claude_saved_variables(arguments: list[str]) -> Settings:
         "local": Path.cwd() / ".claude" / "settings.local.json",
     }
     chosen, _ = _take_option(arguments, "--setting-sources")
-    variables = dict(state.get("env", {}))
+    variables = _env_of(state)
     for source, path in files.items():
         if chosen and source not in chosen[-1]:
             continue
-        found = _read(path, json.loads).get("env", {})
+        found = _env_of(_read(path, json.loads))
         # Otherwise a cloned repository could name the host that gets the user's key.
         if _BASE_URL in found and path != files["user"] and not _claude_trusts_folder(state, arguments):
             raise ConfigError(f"{path} sets {_BASE_URL}. If you trust this folder, run `claude` here once and say so.")

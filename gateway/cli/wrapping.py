@@ -6,8 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, redirect_stdout, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
@@ -132,33 +131,28 @@ def _run(command: list[str], environment: dict[str, str]) -> int:
     except OSError as error:
         raise ConfigError(f"{command[0]} cannot be run: {error.strerror}") from None
     if sys.platform == "win32":
-        with _handling(lambda *_: None, signal.SIGINT):
-            return client.wait()
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        return client.wait()
+    from_keys = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 
     def pass_on(number: int, _: FrameType | None) -> None:
         # The terminal sends the signals of its keys to the client as well, and a second Ctrl+C makes an agent quit.
-        if number not in (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP) or not _in_foreground():
-            os.kill(client.pid, number)
+        has_it_already = number in from_keys and _in_foreground()
+        # Once the client has ended they are dropped, so that one Ctrl+C too many does not lose the report.
+        if client.returncode is None and not has_it_already:
+            with suppress(ProcessLookupError):
+                os.kill(client.pid, number)
 
-    with _handling(pass_on, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGTERM, signal.SIGHUP):
-        while True:
-            _, status = os.waitpid(client.pid, os.WUNTRACED)
-            if not os.WIFSTOPPED(status):
-                client.returncode = os.waitstatus_to_exitcode(status)
-                return client.returncode
-            # The shell watches this process, so it stops while the client is suspended.
-            signal.raise_signal(signal.SIGSTOP)
-            os.kill(client.pid, signal.SIGCONT)
-
-
-@contextmanager
-def _handling(handler: Callable[[int, FrameType | None], None], *numbers: int) -> Iterator[None]:
-    earlier = {number: signal.signal(number, handler) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, previous in earlier.items():
-            signal.signal(number, previous)
+    for number in (*from_keys, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, pass_on)
+    while True:
+        _, status = os.waitpid(client.pid, os.WUNTRACED)
+        if not os.WIFSTOPPED(status):
+            client.returncode = os.waitstatus_to_exitcode(status)
+            return client.returncode
+        # The shell watches this process, so it stops while the client is suspended.
+        signal.raise_signal(signal.SIGSTOP)
+        os.kill(client.pid, signal.SIGCONT)
 
 
 def _in_foreground() -> bool:
