@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from gateway import jsonio
 from gateway.apis import CHAT, MESSAGES, RESPONSES
@@ -33,26 +33,27 @@ def resendable(requests: Sequence[SavedRequest], target: Target, max_output: int
     """The requests of one conversation. Those whose history the provider held are left out."""
     cleaned = cache(_cleaned)
     in_chat = cache(_in_chat)
-    implied = cache(lambda: _implied_tools(requests[-1]))
+    implied_tools = cache(partial(_implied_tools, requests[-1]))
     for saved in requests:
         request = saved.parse()
         if request.history_upstream:
             continue
-        own = jsonio.loads(saved.fields.get("tools", b"null"))
-        tools = _client_tools(own or [])
-        if not own and not any(b'"additional_tools"' in message for message in saved.messages[:1]):
-            tools = implied()
-        fields = {name: value for name, value in saved.fields.items() if name in _PROMPT_FIELDS}
+        tools = _client_tools(jsonio.loads(saved.fields.get("tools", b"null")) or [])
         if _keeps_api(saved, target):
             wire = saved.wire
+            kept = _PROMPT_FIELDS + _SETTINGS if saved.model == target.name else _PROMPT_FIELDS
+            fields = {name: value for name, value in saved.fields.items() if name in kept}
             messages = list(map(cleaned, saved.messages))
+            # Codex defines its tools in its first item.
+            has_tools = bool(tools) or b'"additional_tools"' in saved.messages[0]
         else:
             wire = CHAT
             fields = {}
             messages = list(map(in_chat, request.messages))
-            tools = [_chat_tool(tool) for tool in tools if "name" in tool or "function" in tool]
-        if saved.model == target.name:
-            fields |= {name: value for name, value in saved.fields.items() if name in _SETTINGS}
+            tools = [_chat_tool(tool) for tool in tools if "name" in tool]
+            has_tools = bool(tools)
+        if not has_tools:
+            tools = implied_tools(wire)
         if tools:
             fields["tools"] = jsonio.dumps(tools)
         if wire is RESPONSES:
@@ -121,22 +122,20 @@ def _arguments(call: Call) -> Json | None:
 
 
 def _chat_tool(tool: Json) -> Json:
-    if "function" in tool:
-        return tool
     free_text = {"type": "object", "properties": {"input": {"type": "string"}}}
     parameters = tool.get("parameters") or tool.get("input_schema") or free_text
     function = {"name": tool["name"], "description": tool.get("description") or "", "parameters": parameters}
     return {"type": "function", "function": function}
 
 
-def _implied_tools(saved: SavedRequest) -> list[Json]:
+def _implied_tools(saved: SavedRequest, wire: Wire) -> list[Json]:
     """A log may leave out the definitions. These have the names and arguments that the conversation's calls use."""
     examples: dict[str, Json | None] = {}
     for message in [*saved.parse().messages, *saved.parse_reply()]:
         for call in message.calls:
             arguments = _arguments(call)
             examples[call.name] = None if arguments is None else {**(examples.get(call.name) or {}), **arguments}
-    return [_tool(saved.wire, name, example) for name, example in examples.items()]
+    return [_tool(wire, name, example) for name, example in examples.items()]
 
 
 def _tool(wire: Wire, name: str, example: Json | None) -> Json:

@@ -106,3 +106,14 @@ def test_a_request_for_another_model_becomes_chat_without_its_reasoning_and_sett
         {"role": "tool", "tool_call_id": "c1", "content": "ok"},
     ]
     assert body["tools"][0]["function"]["parameters"]["properties"] == {"path": {"type": "string"}}
+
+
+def test_tools_that_an_item_defines_are_inferred_for_a_model_that_takes_only_chat():
+    added = {"type": "additional_tools", "role": "developer", "tools": [{"type": "custom", "name": "exec"}]}
+    call = {"type": "custom_tool_call", "call_id": "c1", "name": "exec", "input": "ls"}
+    output = {"type": "custom_tool_call_output", "call_id": "c1", "output": "a.py"}
+    request = {"model": "m", "input": [added, user("Go."), call, output]}
+    assert "tools" not in resent(request, "m")[1]
+    _, body = resent(request, "other")
+    assert [tool["function"]["name"] for tool in body["tools"]] == ["exec"]
+    assert body["messages"][-2]["tool_calls"][0]["function"]["arguments"] == '{"input":"ls"}'
