@@ -32,7 +32,7 @@ from gateway.errors import WinnowError
 from gateway.replay.chats import read_usage
 from gateway.replay.transcripts import SavedRequest
 from gateway.search.lexicon import load_lexicon
-from gateway.state.store import open_store
+from gateway.state.store import BufferedStore, open_store
 
 LONGEST_WAIT = 120.0
 # How often a call is made, by the status that it gets. A busy provider is worth a longer wait than a failing one.
@@ -46,6 +46,10 @@ _PATIENCE = 3600.0
 
 class Refused(WinnowError):
     """One request got no answer. Others may."""
+
+
+class FellBack(WinnowError):
+    """The answer is not the policy's, so it says nothing about the policy."""
 
 
 class Stopped(WinnowError):
@@ -114,8 +118,12 @@ def connect(setup: Setup, start: Start) -> Iterator["Client"]:
     load_lexicon(home() / "cache")
     for lexicon in (home() / "cache").glob("lexicon-*.npz"):
         shutil.copy(lexicon, cache)
-    with start(setup.config.path, setup.folder, {**os.environ, "WINNOW_HOME": str(setup.folder)}) as gateway:
-        yield Client(setup, gateway.port)
+    environment = {**os.environ, "WINNOW_HOME": str(setup.folder)}
+    with (
+        closing(open_store(setup.config.store, setup.folder)) as store,
+        start(setup.config.path, setup.folder, environment) as gateway,
+    ):
+        yield Client(setup, gateway.port, store)
 
 
 @dataclass(frozen=True)
@@ -124,13 +132,25 @@ class Client:
 
     setup: Setup
     port: int
+    store: BufferedStore
+    """The gateway's own."""
+    writing: threading.Lock = field(default_factory=threading.Lock)
     stopping: threading.Event = field(default_factory=threading.Event)
 
     def hold(self, earlier: Pruned, seconds_ago: float) -> None:
         """Leaves the gateway as if it had forwarded this plan then, so that the next turn continues from it."""
         options = replace(earlier.options, time=time.time() - seconds_ago)
-        with closing(open_store(self.setup.config.store, self.setup.folder)) as store:
-            Engine(store, self.setup.folder / "cache").settle(replace(earlier, options=options), None)
+        ledger = earlier.ledger
+        if ledger.previous:
+            # Saving a plan deletes its conversation's older ones, which another sample may be about to continue.
+            ledger = replace(ledger, previous=replace(ledger.previous, ancestors=()))
+        with self.writing:
+            Engine(self.store, self.setup.folder / "cache").settle(
+                replace(earlier, options=options, ledger=ledger), None
+            )
+            self.store.flush().result()
+            if self.store.failing:
+                raise WinnowError(f"the gateway's cache in {self.setup.folder} cannot be written")
 
     def answer(self, request: SavedRequest, policy: str | None = None, budget: int | None = None) -> Answer:
         """With no `policy` the request goes whole. Waits and tries again while the provider is busy."""
@@ -165,7 +185,7 @@ class Client:
         if record is None:
             raise WinnowError(f"the gateway could not write its audit log in {self.setup.folder}")
         if record.fallback:
-            raise Refused(f"the policy gave no plan ({record.fallback}), so the answer is that of `recent`")
+            raise FellBack(f"the gateway could not plan as the policy says (fallback: {record.fallback})")
         try:
             reply = jsonio.loads(body)
             messages = replace(request, reply=list(map(jsonio.dumps, _said(request, reply)))).parse_reply()

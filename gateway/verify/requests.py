@@ -53,7 +53,7 @@ def resendable(requests: Sequence[SavedRequest], target: Target, max_output: int
             tools = [_chat_tool(tool) for tool in tools if "name" in tool]
             has_tools = bool(tools)
         if not has_tools:
-            tools = implied_tools(wire)
+            tools = implied_tools(wire.name)
         if tools:
             fields["tools"] = jsonio.dumps(tools)
         if wire is RESPONSES:
@@ -128,24 +128,24 @@ def _chat_tool(tool: Json) -> Json:
     return {"type": "function", "function": function}
 
 
-def _implied_tools(saved: SavedRequest, wire: Wire) -> list[Json]:
+def _implied_tools(saved: SavedRequest, api: str) -> list[Json]:
     """A log may leave out the definitions. These have the names and arguments that the conversation's calls use."""
     examples: dict[str, Json | None] = {}
     for message in [*saved.parse().messages, *saved.parse_reply()]:
         for call in message.calls:
             arguments = _arguments(call)
             examples[call.name] = None if arguments is None else {**(examples.get(call.name) or {}), **arguments}
-    return [_tool(wire, name, example) for name, example in examples.items()]
+    return [_tool(api, name, example) for name, example in examples.items()]
 
 
-def _tool(wire: Wire, name: str, example: Json | None) -> Json:
-    if example is None and wire is RESPONSES:
+def _tool(api: str, name: str, example: Json | None) -> Json:
+    if example is None and api == RESPONSES.name:
         return {"type": "custom", "name": name}
     schema = _schema({"input": ""} if example is None else example)
-    if wire is MESSAGES:
+    if api == MESSAGES.name:
         return {"name": name, "input_schema": schema}
     function = {"name": name, "parameters": schema}
-    if wire is RESPONSES:
+    if api == RESPONSES.name:
         return {"type": "function", "strict": False, **function}
     return {"type": "function", "function": function}
 

@@ -19,7 +19,7 @@ from gateway.models.model import Model
 from gateway.replay.destinations import Destination
 from gateway.replay.transcripts import SavedRequest
 from gateway.search import tokens
-from gateway.verify.client import Answer, Client, Refused, Stopped
+from gateway.verify.client import Answer, Client, FellBack, Refused, Stopped
 from gateway.verify.judging import Judgement, compare, judge_prompt, read_judgements
 from gateway.verify.requests import output_field
 from gateway.verify.samples import Sample
@@ -182,7 +182,7 @@ class Trial:
     def _attempt(self, client: Client, sample: Sample) -> Case | Dropped:
         try:
             return self._case(client, sample)
-        except Refused as error:
+        except (Refused, FellBack) as error:
             return Dropped("failed", str(error))
         except Stopped as error:
             return Dropped("over the cost limit", str(error))
@@ -217,7 +217,7 @@ class Trial:
     def _judge(self, client: Client, sample: Sample, whole: Answer, others: list[str]) -> list[Judgement] | Dropped:
         try:
             reply = self._answer(client, self._judging(sample, str(whole), others), sample)
-        except Refused as error:
+        except (Refused, FellBack) as error:
             return Dropped("unjudged", str(error))
         judgements = read_judgements(reply.text)
         if judgements is None:

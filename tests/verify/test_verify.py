@@ -136,9 +136,9 @@ def test_a_sample_is_forwarded_as_a_gateway_that_served_its_whole_conversation_w
             ask(gateway, messages[:length], "gpt-cached", {"x-winnow-budget": "3000"})
     live = [each.messages for each in upstream.requests]
     upstream.reset()
-    found = verify(saved(tmp_path / "c.json", messages), "--model", "gpt-cached", "--budget", 3000, "--sample", 4)
+    found = verify(saved(tmp_path / "c.json", messages), "--model", "gpt-cached", "--budget", 3000, "--sample", 8)
     pruned = [each.messages for each in upstream.requests if each.messages != messages[: len(each.messages)]]
-    assert len(pruned) == found["samples"] == 4
+    assert len(pruned) == found["samples"] == 8
     assert all(each in live for each in pruned)
 
 
