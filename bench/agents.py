@@ -48,7 +48,9 @@ class Session:
     def __init__(self, sandbox, options):
         self.sandbox = sandbox
         config = yaml.safe_load(GATEWAY_CONFIG.read_text())
-        config["defaults"]["budget"] = self.BUDGET
+        # Unlike a route's budget, a policy's gives way to a compaction that is one huge message.
+        config["defaults"]["policy"] = "lean.yaml"
+        sandbox.write(sandbox.home / "lean.yaml", f"budget: {self.BUDGET}")
         sandbox.write(sandbox.home / "winnow.yaml", yaml.safe_dump(config))
         self.options = ["--config", sandbox.home / "winnow.yaml", *options]
         self.faults = []
