@@ -1,12 +1,14 @@
-# The conversation of `winnow demo`. A week of till reports, made from a fixed seed, follows each exchange.
+# The conversation of `winnow demo`. Reports on the sales, made from a fixed seed, follow each exchange.
 system: You help Ines run her small bakery. Be brief and practical.
 question: A customer is asking about the seed loaf. Which allergen did the mill warn us about?
 # The question can be answered only from the message that says this.
 answer: their rye flour may contain traces of lupin
+# This one shares no word with the report that it needs, so the model has to ask for that.
+second_question: How many did I throw away on my very first day?
 products: [sourdough, seed loaf, baguette, croissant, cinnamon bun, focaccia, almond tart, cheese scone]
 exchanges:
-  - - I have the keys! The shop on Harbour Street opens on Monday. Can I send you the till report every evening?
-    - Congratulations. Send it each evening, and I will tell you what to bake more of and what to cut back.
+  - - I have the keys! The shop on Harbour Street opens on Monday. Can you go through the till for me every evening?
+    - Congratulations. Ask me each evening, and I will tell you what to bake more of and what to cut back.
   - - The deck oven is hotter at the back, and the last row burns every time.
     - Turn the trays after twelve minutes, and put the largest loaves at the back. An engineer can check the elements.
   - - Kettle Mill rang to warn me that their rye flour may contain traces of lupin. It goes into the seed loaf.

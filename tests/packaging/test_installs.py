@@ -104,7 +104,8 @@ def test_the_demo_shows_the_saving_on_one_screen_and_leaves_nothing_behind(insta
     sent = {label: int(tokens.replace(",", "")) for label, tokens, _ in found}
     answered = {label for label, _, answer in found if answer == "yes"}
     assert answered == {"without Winnow", "auto (default)", "dycp"}
-    assert sent["newest only"] <= sent["auto (default)"] < sent["without Winnow"] / 3
+    assert sent["newest only"] <= sent["auto (default)"] < sent["without Winnow"] / 2
+    assert re.search(r"replied\s<recall>\d+</recall>", screen)
     assert len(screen.splitlines()) <= 22
     assert max(map(len, screen.splitlines())) <= 80
     assert set(install.folder.iterdir()) == before

@@ -15,6 +15,8 @@ from gateway.errors import InvalidRequest
 from gateway.proxy.transports.base import DONE, EVENTS, Outbound, WholeReply, event
 from gateway.search import tokens
 
+# The number of a message without which the demo model will not answer.
+NEEDS_HEADER = "x-demo-needs"
 _QUOTED_CHARACTERS = 70
 _LISTED_MESSAGES = 12
 
@@ -28,7 +30,7 @@ async def send(target: Target, call: Outbound) -> WholeReply:
         raise InvalidRequest(f"The model {target.name!r} only holds conversations, and stores nothing.", "model")
     request = call.wire.parse(call.body)
     size = await asyncio.to_thread(prompt_size, request)
-    text = _describe(request, size)
+    text = _ask(request, call.headers.get(NEEDS_HEADER)) or _describe(request, size)
     whole, events = _ANSWERS[call.api](request, text, size, tokens.count(text))
     if not request.stream:
         return WholeReply(jsonio.dumps(whole))
@@ -38,6 +40,16 @@ async def send(target: Target, call: Outbound) -> WholeReply:
 
 def prompt_size(request: Request) -> int:
     return tokens.PER_REPLY + sum(map(tokens.size, request.messages)) + sum(map(tokens.schema_size, request.schemas))
+
+
+def _ask(request: Request, number: str | None) -> str:
+    """For that message, if the prompt invites it and has only a label for it."""
+    if not (number and number.isdigit()):
+        return ""
+    prompt = "\n".join(message.content for message in request.messages)
+    entries = re.findall(rf"^#{number} .*", prompt, re.MULTILINE)
+    is_abridged = entries and all(entry.endswith(" tokens]") for entry in entries)
+    return f"<recall>{number}</recall>" if is_abridged and "<recall>" in prompt else ""
 
 
 def _describe(request: Request, size: int) -> str:
