@@ -278,13 +278,20 @@ def _must_stay_whole(request: Request, options: Options, context: Context) -> bo
     return not (resends and options.prunes_stored)
 
 
+def _share_without_winnow(pruned: Pruned) -> float:
+    """How much of this call would have been made anyway. Whatever is read again is put down to its having been cut."""
+    if pruned.asks or pruned.plan.rereads:
+        return 0.0
+    return max(0.0, 1 - pruned.decision.state.reread / pruned.conversation.total)
+
+
 def _settled(pruned: Pruned, usage: Usage | None) -> tuple[Bill, Previous]:
     """A call's bill, and the call as the next one will see it."""
     ledger = pruned.ledger
     bill, balance = ledger.settle(pruned.plan, pruned.marked, usage)
+    if bill.cost_without:
+        bill = replace(bill, cost_without=bill.cost_without * _share_without_winnow(pruned))
     if pruned.asks:
-        # Without Winnow there would have been no further call.
-        bill = replace(bill, cost_without=None if bill.cost_without is None else 0.0)
         balance = replace(balance, direct=ledger.balance.direct)
     ancestors = ledger.previous.ancestors if ledger.previous else ()
     length = len(pruned.conversation)

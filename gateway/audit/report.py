@@ -92,7 +92,7 @@ def _asks(total: Row) -> Line:
 
 def _rereads(total: Row) -> Line:
     words = f"{counted(total['rereads'], 'tool result')} read again after being stubbed"
-    return "Re-reads", f"{words}; the saving does not allow for them" if total["rereads"] else words
+    return "Re-reads", f"{words}; the saving is net of them" if total["rereads"] else words
 
 
 def _losses(total: Row, verb: str) -> list[Line]:

@@ -44,10 +44,14 @@ _PER_LABEL = 4
 
 # In characters. A reply's first 30, under its question, were enough for a model to ask for the right one.
 _LABEL_LENGTH = 40
+# What an agent says beside a call is seldom longer than this.
+_REMARK_LENGTH = 400
 _ARGUMENTS_LENGTH = 120
 _MOST_CALLS = 4
 _STUB_LINE_LENGTH = 120
-_STUB_FIRST_LINES = 3
+# Enough to get past the lines of status that some tools open with.
+_STUB_OPENING_LENGTH = 160
+_STUB_FIRST_LINES = 8
 _STUB_LAST_LINES = 2
 
 # The start of what could pass for an entry, and of what could open or close a note.
@@ -225,7 +229,8 @@ def _said(message: Message) -> str:
 
 
 def _opening(message: Message) -> list[str]:
-    parts = [_clipped(message.content, _LABEL_LENGTH)] if message.content else []
+    length = _REMARK_LENGTH if message.calls else _LABEL_LENGTH
+    parts = [_clipped(message.content, length)] if message.content else []
     for call in message.calls[:_MOST_CALLS]:
         parts.append(
             f"[called {_clipped(f'{call.name} {call.arguments[: 2 * _ARGUMENTS_LENGTH]}', _ARGUMENTS_LENGTH)}]"
@@ -242,6 +247,8 @@ def _clipped(text: str, length: int) -> str:
 
 def _ends(text: str) -> list[str]:
     reach = 8 * _STUB_LINE_LENGTH
-    first = text[:reach].strip().splitlines()[:_STUB_FIRST_LINES]
+    opening = text[:reach].strip()
+    count_first = min(len(opening[:_STUB_OPENING_LENGTH].splitlines()), _STUB_FIRST_LINES)
+    first = opening.splitlines()[:count_first]
     last = text[-reach:].strip().splitlines()[-_STUB_LAST_LINES:]
     return [*(line[:_STUB_LINE_LENGTH] for line in first), GAP, *(line[-_STUB_LINE_LENGTH:] for line in last)]

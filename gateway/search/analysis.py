@@ -16,10 +16,13 @@ from gateway.search import lexicon, tokens
 from gateway.search.cues import Cue, cues, has_question_mark
 from gateway.search.index import HEADER, IN_LABEL, MAX_COUNT, TERM_SHIFT, Analysis, Index
 from gateway.search.lexicon import NO_TERM, Lexicon, load_lexicon
+from gateway.search.question import asking_share
 from gateway.state.memory import Cached, Memo, Recent
 from gateway.state.store import Store
 
 _KIND = f"static1.{lexicon.VERSION}"
+_LONGEST_QUESTION = 600
+_MOSTLY = 0.5
 _FIRST_CLAUSE = re.compile(r"[^\n]{1,60}?(?:[.!?:](?=\s)|\n)")
 # Analysing a message costs as much as this many more characters would.
 _PER_MESSAGE = 100
@@ -142,9 +145,14 @@ def _lead(message: Message) -> str:
 
 
 def _cues(message: Message) -> int:
+    if message.role not in ("user", "assistant"):
+        return 0
+    text = message.content
+    found = Cue.QUESTION if has_question_mark(text) else 0
     if message.role == "user":
-        return cues(tokens.readable(message.content)) | Cue.USER
-    return Cue.QUESTION if message.role == "assistant" and has_question_mark(message.content) else 0
+        found |= cues(text) | Cue.USER
+    is_asking = found & Cue.QUESTION and len(text) <= _LONGEST_QUESTION and asking_share(text) >= _MOSTLY
+    return found | Cue.ASKING if is_asking else found
 
 
 def _postings(

@@ -23,6 +23,8 @@ class Cue:
     """It has a question mark."""
     USER = 1 << 5
     """It is a user's message."""
+    ASKING = 1 << 6
+    """Most of it is a question, so the next message is its answer."""
 
 
 _MARKS = (string.punctuation + string.whitespace).replace("'", "").replace("_", "").encode()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,9 @@ from gateway.search.passages import best_passages, spell
 from gateway.search.question import queries
 from gateway.search.ranker import Relevance, Scores, by_encoder, relevance
 
-# What a follow-up leans on counts for this much less than its own words, in log-odds.
-_EARLIER_QUERY = 1.5
+# What a follow-up leans on counts for less than its own words.
+_EARLIER_ODDS = 1.5
+_EARLIER_FIT = 0.9
 
 
 @dataclass(frozen=True)
@@ -81,17 +82,31 @@ class Features:
         return queries(self._conversation)
 
     @cached_property
-    def relevance(self) -> Relevance:
-        """Of each message, to the question or to one that it follows."""
-        newest, *earlier = map(self.search, self.queries)
-        for other in earlier:
-            newest = newest.joined(other, _EARLIER_QUERY)
-        return newest
+    def relevances(self) -> list[Relevance]:
+        """Of each message, to each of `queries`."""
+        relevances = list(map(self.search, self.queries))
+        # An earlier question matches itself, and must not set the standard for its answer.
+        for earlier, source in zip(relevances[1:], self._conversation.indexes("u")[-2::-1], strict=False):
+            earlier.coverage[source] = 0
+            earlier.match[source] = 0
+        return relevances
+
+    @cached_property
+    def odds(self) -> Scores:
+        """The log-odds that each message is needed, by the question or by one that it follows."""
+        newest, *earlier = self.relevances
+        return reduce(np.maximum, [other.odds - _EARLIER_ODDS for other in earlier], newest.odds)
+
+    @cached_property
+    def fit(self) -> Scores:
+        """The same for `Relevance.fit`."""
+        newest, *earlier = self.relevances
+        return reduce(np.maximum, [other.fit * _EARLIER_FIT for other in earlier], newest.fit)
 
     @property
     def scores(self) -> Scores | tuple[()]:
-        """For the audit: the log-odds that each message is needed, if they have been worked out."""
-        return self.relevance.odds if "relevance" in vars(self) else ()
+        """For the audit: the odds, if they have been worked out."""
+        return self.odds if "relevances" in vars(self) else ()
 
     def search(self, words: str) -> Relevance:
         light = None
@@ -109,7 +124,7 @@ class Features:
         if not self._lexical:
             return self._cosines(_turn_texts(self._conversation), self.queries[0])
         *starts, newest = self._conversation.starts
-        return np.logaddexp.reduceat(self.relevance.odds[:newest], starts)
+        return np.logaddexp.reduceat(self.odds[:newest], starts)
 
     def _cosines(self, passages: Sequence[str], words: str) -> Scores:
         if self._embeddings:

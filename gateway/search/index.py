@@ -67,6 +67,8 @@ class Matches:
     """With the text's own vector."""
     dense: Floats
     """For each text, its vector's cosine with the whole question's."""
+    content: float
+    """From 0 to 1: how near its weightiest term comes to one that carries content, as "why" does not."""
 
 
 def rarity(frequency: NDArray[np.integer], texts: int) -> Floats:
@@ -146,7 +148,9 @@ class Index:
         cosines, whole = (self.vectors @ directions.T.copy()).T.copy(), weights * np.sqrt(own)
         summed = whole @ directions
         dense = whole @ cosines / max(float(summed @ summed) ** 0.5, 1e-6)
-        return Matches(weights, exact, labelled, nearest, mass, cosines, dense)
+        return Matches(
+            weights, exact, labelled, nearest, mass, cosines, dense, min(1.0, own.max(initial=0) / CONTENT_WEIGHT)
+        )
 
     def _occurrences(self, terms: NDArray[np.intp], content: NDArray[np.intp]) -> Floats:
         """Where `terms` occur, and terms near those of them at the places `content`."""

@@ -39,7 +39,8 @@ def queries(conversation: Conversation) -> list[str]:
 def own_words(text: str) -> str:
     outside, tagged = _without_blocks(text)
     words = tagged or outside.strip() or text
-    if len(words) <= _TYPED:
+    has_material = len(text) - len(words) > _TYPED and not tagged
+    if len(words) <= _TYPED and not has_material:
         return words
     # People put their question before their material or after it, and so do templates.
     lines = [line for line in words.splitlines() if any(map(str.isalnum, line))]
@@ -47,7 +48,7 @@ def own_words(text: str) -> str:
     brief = [line for line in edges if len(line) <= _PARAGRAPH]
     asking = [line for line in brief if has_question_mark(line)]
     outermost = [line for line in brief if line in (lines[0], lines[-1])]
-    chosen = asking or outermost or brief
+    chosen = asking or (brief if len(words) <= _TYPED else outermost or brief)
     return "\n".join(chosen) or f"{words[:_PARAGRAPH]} {words[-_PARAGRAPH:]}"
 
 

@@ -33,6 +33,9 @@ WEIGHTS = {
 # A text counts towards a term's frequency if it has a term this much nearer than `NEAR`.
 _COUNTED = 0.2
 LONG_MESSAGE = 120
+# Where nothing matches better than this, the best of a bad lot does not set the standard.
+_FAIR_COVERAGE = 0.25
+_FAIR_MATCH = 5.0
 
 
 @dataclass(frozen=True)
@@ -43,14 +46,16 @@ class Relevance:
     """A z-score of how well it matches, whatever its length and its author."""
     coverage: Scores
     """The share of the question that it has words for."""
+    content: float = 1.0
+    """As in `Matches`."""
 
-    def joined(self, other: "Relevance", discount: float) -> "Relevance":
-        """To either of two queries. The other's odds count for `discount` less."""
-        return Relevance(
-            np.maximum(self.odds, other.odds - discount),
-            np.maximum(self.match, other.match),
-            np.maximum(self.coverage, other.coverage),
-        )
+    @property
+    def fit(self) -> Scores:
+        """Its coverage plus its match, each as a share of the best text's: at most 2. Length counts for nothing."""
+        coverage = self.coverage / max(self.coverage.max(), _FAIR_COVERAGE)
+        match = self.match.clip(0) / max(self.match.max(), _FAIR_MATCH)
+        fit: Scores = (coverage + match) * np.float32(self.content)
+        return fit
 
 
 def standardised(scores: Scores) -> Scores:
@@ -125,4 +130,4 @@ def relevance(index: Index, found: Matches) -> Relevance:
     values = signals(index, found)
     odds = np.array(list(WEIGHTS.values()), np.float32) @ np.array([values[name] for name in WEIGHTS], np.float32)
     match = standardised(values["bm25"] + standardised(found.dense))
-    return Relevance(odds, match, found.weights @ found.nearest / (1 - NEAR))
+    return Relevance(odds, match, found.weights @ found.nearest / (1 - NEAR), found.content)

@@ -44,6 +44,10 @@ class PolicyState:
     """How many have been abridged."""
     fetched: int = 0
     """Tokens that those have recalled, asked for or read again."""
+    reread: int = 0
+    """The part of that which was read again, and so stands twice in the history."""
+    since_cut: int = 0
+    """How many requests ago the last cut was."""
     reviewed: int = 0
     """The conversation's size when a cut was last weighed."""
 

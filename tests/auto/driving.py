@@ -7,7 +7,7 @@ from functools import cache, cached_property
 
 from gateway.apis import CHAT
 from gateway.config.policy import Policy
-from gateway.conversation import Plan
+from gateway.conversation import Ask, Plan
 from gateway.models.model import Bill, Model, PromptCache, Usage
 from gateway.pruner import Options
 from gateway.search.tokens import count
@@ -78,11 +78,20 @@ class Client:
         """Of the bill without Winnow."""
         return self.provider.bill / self.direct.bill
 
-    def send(self, messages, **fields):
+    def send(self, messages, asks=(), **fields):
+        """The model answers with each of `asks` in turn. Gives the last call."""
         request = CHAT.parse(json.dumps({"model": "m", "messages": messages, **fields}).encode())
-        pruned = self.pruner.plan(request, Options(self.policy, self.model, self.budget, self.scope, self.time))
-        forwarded = json.loads(CHAT.render(request, pruned.rewrite, "m", False))["messages"]
+        options = Options(self.policy, self.model, self.budget, self.scope, self.time, answers_asks=True)
         self.direct.charge(messages, self.time)
+        pruned = self.pruner.plan(request, options)
+        self.calls = [self._call(pruned)]
+        for ask in asks:
+            pruned = self.pruner.plan_again(pruned, ask, self.calls[-1].usage)
+            self.calls.append(self._call(pruned))
+        return self.calls[-1]
+
+    def _call(self, pruned):
+        forwarded = json.loads(CHAT.render(pruned.request, pruned.rewrite, "m", False))["messages"]
         usage = self.provider.charge(forwarded, self.time)
         return Forwarded(forwarded, pruned.plan, usage, self.pruner.settle(pruned, usage))
 
@@ -108,17 +117,29 @@ def exchange(*turns):
 
 
 @cache
-def _filler(turns):
-    return history(turns)
+def long_chat(turns):
+    """With an assistant, whose replies are ten times as long as the user's messages: about 390 tokens a turn."""
+    questions = [message["content"] for message in history(turns)[::2]]
+    return [message for seed, text in enumerate(questions) for message in exchange(text, prose(5, seed))]
 
 
-def burying(*plants, turns=200):
+@cache
+def among_equals(turns):
+    """Two people who write as much as each other: about 70 tokens a turn."""
+    return exchange(*[message["content"] for message in history(2 * turns)[::2]])
+
+
+def burying(*plants, turns=60, filler=long_chat):
     """A long chat with `plants` spread over its first half. Each is a user's text, or a list of messages."""
-    messages = list(_filler(turns))
+    messages = list(filler(turns))
     for place, plant in reversed(list(enumerate(plants, 1))):
         at = turns * place // (len(plants) + 1) // 2 * 2
         messages[at:at] = exchange(plant, "Okay.") if isinstance(plant, str) else plant
     return [SYSTEM, *messages]
+
+
+def numbers(*indexes):
+    return Ask(tuple(range(index, index + 1) for index in indexes))
 
 
 def prose(paragraphs, seed=1):
@@ -139,9 +160,10 @@ WRAPPERS = {
 }
 
 
-def long_fact(text):
-    """Too long to be kept as a brief remark."""
-    return f"{text} That is what it says on the paper in front of me, word for word, so it should be right."
+def long_reply(text):
+    """Too long to stay whole in an outline, with `text` beyond the reach of its label."""
+    padding = " ".join(f"Point {number} needs no comment." for number in range(30))
+    return f"Let me go through what I know about this, one point at a time. {text} {padding}"
 
 
 def wrapping(name):

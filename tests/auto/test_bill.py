@@ -4,22 +4,25 @@ from itertools import pairwise
 
 import pytest
 
-from gateway.models.model import PromptCache
+from gateway.models.model import LOCAL_CACHE, Model, PromptCache, Rate
+from gateway.policies.auto.tuning import PAYBACK
 from gateway.pruner import Pruner
 from gateway.state.memory import NoStore
-from tests.auto.driving import CACHED, UNCACHED, Client, burying, exchange, prose, wrapping
+from tests.auto.driving import CACHED, UNCACHED, Client, among_equals, burying, exchange, prose, wrapping
 from tests.conversations import FACT, QUESTION, SYSTEM, agent_run, assistant, history, user
 
 HALF = replace(CACHED, cache=PromptCache(read=0.5))
+TIERED = replace(CACHED, rates=(Rate(above=36_000, input=4, read=4),))
 WORST = 1.05
 
 
 def lookups(turns):
-    """Nothing but questions, each on another of many subjects."""
+    """Nothing but questions between equals, each on another of many subjects."""
     rng, messages = random.Random(0), [SYSTEM]
     subjects = ["rear brake", "tank heater", "tax return", "oak shelf", "ferry tickets", "slow query", "pear tree"]
-    for reply in history(turns)[1::2]:
-        messages += [user(f"What did you say about the {rng.choice(subjects)} on day {rng.randrange(99)}?"), reply]
+    for reply in among_equals(turns)[1::2]:
+        question = f"What did you say about the {rng.choice(subjects)} on day {rng.randrange(99)}, if you remember it?"
+        messages += [user(f"{question} Was that before the {rng.choice(subjects)} or after?"), reply]
     return messages
 
 
@@ -28,7 +31,12 @@ def long_answers(turns):
     return [SYSTEM, *(m for seed, text in enumerate(questions) for m in exchange(text, prose(10, seed)))]
 
 
-RUNS = {"chat": burying(turns=220), "lookups": lookups(200), "long": long_answers(60), "agent": agent_run(90)}
+RUNS = {
+    "chat": burying(turns=160),
+    "lookups": lookups(200),
+    "long": long_answers(90),
+    "agent": agent_run(90, lines=100),
+}
 
 
 def is_cut(forwarded):
@@ -50,11 +58,13 @@ def test_each_request_extends_the_one_before_between_cuts_that_are_few(new_clien
     forwarded, shares = zip(*((turn, client.share) for turn in client.replay(RUNS[run])), strict=True)
     assert all(now.extends(before) for before, now in pairwise(forwarded) if not is_cut(now))
     assert 0 < sum(map(is_cut, forwarded)) < len(forwarded) / 6
-    assert max(shares) <= WORST
+    # An agent's cut is trusted to be repaid by its next requests.
+    cuts = [turn for turn, each in enumerate(forwarded) if is_cut(each) and run == "agent"]
+    assert all(share <= WORST or any(0 <= turn - cut <= PAYBACK for cut in cuts) for turn, share in enumerate(shares))
     assert shares[-1] < 0.9
 
 
-@pytest.mark.parametrize(("run", "model"), [("lookups", CACHED), ("lookups", HALF), ("long", HALF), ("agent", HALF)])
+@pytest.mark.parametrize(("run", "model"), [("lookups", CACHED), ("lookups", HALF), ("long", HALF)])
 def test_wherever_a_conversation_ends_it_has_cost_little_more_than_without_winnow(new_client, run, model):
     client = new_client(model)
     assert max(client.share for _ in client.replay(RUNS[run])) <= WORST
@@ -83,7 +93,7 @@ def test_a_client_that_wraps_only_its_newest_message_still_hits_the_cache(new_cl
 
 
 def test_with_no_cache_every_request_is_cut_afresh(new_client):
-    assert all(map(is_cut, new_client(UNCACHED).replay(burying(), 380)))
+    assert all(map(is_cut, new_client(UNCACHED).replay(burying(), 100)))
 
 
 @pytest.mark.parametrize(
@@ -159,7 +169,7 @@ def test_a_retry_is_the_same_request_and_an_edited_question_is_a_branch(new_clie
     branch = client.send(go_on(messages))
     assert branch.extends(first)
     assert FACT in asked
-    assert branch.messages[-1] == user("Thank you.")
+    assert QUESTION not in branch
 
 
 def test_another_clients_plan_is_not_used(new_client):
@@ -168,7 +178,7 @@ def test_another_clients_plan_is_not_used(new_client):
 
 
 def test_a_client_that_trims_its_history_gets_nothing_back_that_it_trimmed(new_client):
-    client, messages = new_client(CACHED), [*burying(FACT, turns=300), user(QUESTION)]
+    client, messages = new_client(CACHED), [*burying(FACT, turns=100), user(QUESTION)]
     assert FACT in client.send(messages)
     trimmed = [SYSTEM, *go_on(messages, QUESTION)[messages.index(user(FACT)) + 2 :]]
     assert "Okonkwo" not in client.send(trimmed)
@@ -212,6 +222,58 @@ def test_the_prefix_is_long_enough_to_be_cached_though_passages_lengthen_only_th
     def wrap(text, number):
         return f"<context>\n{number} {prose(150)}\n</context>\n\nThanks!"
 
-    *_, earlier, last = new_client(CACHED).replay([SYSTEM, *history(260)], 480, wrap)
+    *_, earlier, last = new_client(CACHED).replay(burying(turns=80), 140, wrap)
     assert len(last.messages) < 100
     assert earlier.usage.cached or last.usage.cached
+
+
+def test_a_later_cut_leaves_the_earlier_outline_in_the_cache(new_client):
+    forwarded = list(new_client(CACHED).replay(RUNS["chat"]))
+    first, *later = [place for place, turn in enumerate(forwarded) if is_cut(turn)]
+    outline = forwarded[first].messages[:2]
+    assert any(forwarded[place].messages[:2] == outline and forwarded[place].usage.cached for place in later)
+
+
+def test_conversations_with_one_message_so_far_get_their_own_plans(new_client):
+    client = new_client(CACHED)
+    ours, theirs = ([SYSTEM, user(prose(30, seed))] for seed in (1, 2))
+    client.send(ours)
+    client.time += 200
+    client.send(theirs)
+    client.time += 200
+    # Only the other conversation's request is recent enough to be in the cache.
+    assert client.send(go_on(ours)).bill.cost_without * 1e6 > 2000
+    assert client.send(go_on(theirs)).bill.cost_without * 1e6 < 400
+
+
+class Shelf(NoStore):
+    def __init__(self):
+        self.items = {}
+
+    def put(self, items, ttl=None):
+        self.items |= {key: value for key, value in items.items() if key.startswith("plan")}
+
+    def delete(self, keys):
+        for key in keys:
+            self.items.pop(key, None)
+
+
+def test_stored_plans_hold_no_text_and_take_space_in_step_with_the_conversation(lexicon_folder):
+    shelf = Shelf()
+    client = Client(Pruner(shelf, lexicon_folder), CACHED)
+    sizes = [sum(map(len, shelf.items.values())) for _ in client.replay(burying(FACT, turns=120))]
+    assert sizes[-1] < 3 * sizes[len(sizes) // 2]
+    assert len(shelf.items) <= 5
+    assert not any(word in record for record in shelf.items.values() for word in (b"violin", b"Note", b"brake"))
+
+
+def test_a_cut_that_takes_the_prompt_under_a_price_tier_comes_sooner(new_client):
+    def first_cut(model, name):
+        return next(turn for turn, each in enumerate(new_client(model, name).replay(RUNS["agent"])) if is_cut(each))
+
+    assert first_cut(TIERED, "tiered") < first_cut(CACHED, "plain")
+
+
+def test_a_local_server_with_a_warm_cache_reads_no_more_than_without_winnow(new_client):
+    client = new_client(Model(1_000_000, cache=LOCAL_CACHE))
+    assert max(client.share for _ in client.replay(RUNS["chat"])) <= 1

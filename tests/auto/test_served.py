@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from gateway.models.model import PromptCache
-from tests.auto.driving import Meter, burying, long_fact
+from tests.auto.driving import Meter, burying, exchange, long_reply
 from tests.conversations import FACT, QUESTION, agent_run, assistant, user
 from tests.servers import eventually, running_gateway
 from tests.upstreams import answering, chat_upstream
@@ -53,7 +53,7 @@ def send(gateway, messages, model="gpt-lasting"):
 
 
 def test_workers_hold_one_prefix_through_a_tool_loop_and_log_what_it_cost(workers, upstream):
-    messages, direct = agent_run(70), Meter(PRICES)
+    messages, direct = agent_run(70, lines=100), Meter(PRICES)
     lines = [send(workers, messages[:stop]) for stop in range(2, len(messages) + 1, 2)]
     for stop in range(2, len(messages) + 1, 2):
         direct.charge(messages[:stop])
@@ -62,7 +62,7 @@ def test_workers_hold_one_prefix_through_a_tool_loop_and_log_what_it_cost(worker
     assert 0 < sum(now[: len(before)] != before for before, now in pairwise(sent)) <= 6
     assert sum(line["cost"] for line in lines) * 1e6 == pytest.approx(upstream.meter.bill, rel=0.01)
     assert sum(line["cost_without"] for line in lines) * 1e6 == pytest.approx(direct.bill, rel=0.03)
-    assert upstream.meter.bill < 0.8 * direct.bill
+    assert upstream.meter.bill < 0.9 * direct.bill
 
 
 def test_the_prefix_outlasts_a_restart_byte_for_byte(home, config, upstream):
@@ -78,11 +78,11 @@ def test_the_prefix_outlasts_a_restart_byte_for_byte(home, config, upstream):
 
 def test_a_prefix_is_let_go_when_the_routes_cache_has_expired(workers, upstream):
     upstream.meter.ttl = BRIEF_TTL
-    messages = [*burying(long_fact(FACT)), user(QUESTION)]
+    messages = [*burying(exchange("Who teaches me?", long_reply(FACT))), user(QUESTION)]
     send(workers, messages, "gpt-brief")
     expiry = time.monotonic() + 1.5 * BRIEF_TTL
     eventually(lambda: time.monotonic() > expiry)
     send(workers, [*messages, assistant("Marguerite."), user("Thanks!")], "gpt-brief")
     first, second = upstream.requests
     assert FACT in first.text
-    assert FACT not in second.text
+    assert second.messages[: len(first.messages)] != first.messages

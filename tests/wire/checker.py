@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 
+from gateway.policies.notes import without_notes
 from gateway.search.passages import GAP, NOTICE
 from gateway.search.tokens import encoding
 from tests.standins import anthropic, responses
@@ -106,6 +107,8 @@ def _fixed(said):
 
 
 def _whole(old, new):
+    if old.role == "tool" and new.text.endswith("</earlier_messages>"):
+        return old.media == new.media and without_notes(new.text).strip() == without_notes(old.text).strip()
     if old.role != "user":
         return (old.texts, old.media) == (new.texts, new.media)
     return (

@@ -130,7 +130,7 @@ function showHarm(total, shadow) {
     : figure("The model asked for more", percent(total.ask_share), warned(total.asking_requests), ...asking, discarded);
   const results = countOf(total.rereads, "tool result", "rereads");
   const stubbed = shadow ? " that would have been stubbed" : " needed after being stubbed";
-  const caveat = !shadow && total.rereads > 0 && ". The saving does not allow for them.";
+  const caveat = !shadow && total.rereads > 0 && ". The saving is net of them.";
   const losing = total.losing_conversations;
   const losers = listLink({ only: "losing", by: "session", order: "worst" }, counted(losing, "conversation"));
   const losses = losing

@@ -51,6 +51,8 @@ def auto(context: Context) -> Decision:
     if fits and len(context.asks) >= MOST_ASKS:
         return Decision(Plan.whole(conversation, "whole: the model asked twice"), state)
     everything = context.compacts or _is_about_everything(context)
+    if fits and everything and not context.compacts and "t" not in conversation.shape:
+        return Decision(Plan.whole(conversation, "the question is about the whole conversation"), state)
     may_ask = context.can_ask and not everything and len(context.asks) < MOST_ASKS
     context = replace(context, state=state, can_ask=may_ask)
     plan, state = _hold_or_cut(context, required, [*rereads, *asked], everything)
@@ -79,6 +81,7 @@ def _wanting(context: Context, rereads: list[int], asked: list[int]) -> PolicySt
         wanted=tuple(dict.fromkeys([*state.wanted, *rereads, *reversed(asked)])),
         asks=state.asks + 1 if context.asks else state.asks,
         fetched=state.fetched + context.conversation.size(rereads),
+        reread=state.reread + context.conversation.size(rereads),
     )
 
 
@@ -134,7 +137,7 @@ def _hold_or_cut(
 def _held(context: Context, plan: Plan, new: int, urgent: list[int], everything: bool) -> Plan | None:
     """The earlier plan, the messages from `new` on, and whatever else is wanted. None if only a cut can give that."""
     conversation = context.conversation
-    reason = "held: a cut would not pay yet"
+    reason = "held: the model asked" if context.asks else "held: a cut would not pay yet"
     if len(plan.kept) == new and not (plan.notes or plan.excerpts or plan.stubs):
         return Plan.whole(conversation, reason) if conversation.total <= context.limit else None
     if plan.tag and any(plan.tag in traits.tags for traits in traits_of(conversation, new)):
@@ -163,7 +166,8 @@ def _recall(context: Context, draft: Draft, held: Plan, hidden: Mask) -> bool:
     """For a new question. False if the limit leaves no room for what it needs."""
     care = _care(context)
     outlined = sum(note.tokens for note in held.notes if note.kind == "outline")
-    within = recall_allowance(context, allowance(context) - outlined, care)
+    lists_every_turn = any(note.labelled for note in held.notes if note.kind == "outline")
+    within = recall_allowance(context, allowance(context, lists_every_turn) - outlined, care)
     groups = list(ranked(context, hidden, within, care, held=True))
     if within > draft.room and context.conversation.size(chain.from_iterable(groups)) > draft.room:
         return False
@@ -222,4 +226,5 @@ def _tallied(context: Context, state: PolicyState, plan: Plan) -> PolicyState:
     previous = context.previous
     held = previous.plan.notes if previous and previous.plan else ()
     recalled = sum(note.tokens for note in plan.notes[-2:] if note.kind == "recall" and note not in held[-2:])
-    return replace(state, requests=state.requests + 1, fetched=state.fetched + recalled)
+    since_cut = 0 if plan.reason.startswith("cut") else state.since_cut + 1
+    return replace(state, requests=state.requests + 1, fetched=state.fetched + recalled, since_cut=since_cut)

@@ -28,6 +28,8 @@ _GOVERNING_TOOL = re.compile(r"(?i)skill|agent|task|plan|todo|question|ask_?user
 _GOVERNING_FILE = re.compile(
     r"\b[A-Z][A-Z_]{3,}\.mdc?\b|(?i:(?:skills?|rules|plans?|instructions|conventions)[/.]\S{0,80}?md)"
 )
+# Codex loads a deferred tool by printing its entry in this list.
+_TOOL_LIST = "ALL_TOOLS"
 _HARNESS_NOTICE = re.compile(r"<([\w-]{0,20}(?:reminder|instructions|INSTRUCTIONS)[\w-]{0,20})>")
 _EDITING_TOOL = re.compile(r"(?i)edit|write_?file|^write$|patch|replace")
 _PATH_LIKE = re.compile(r"[\w./-]++(?!\()")
@@ -39,6 +41,8 @@ _ARTEFACT = re.compile(r"```(?:[^\n`]*\n){5}|\|\s*:?-{3}")
 _ASKING_TAG = re.compile(r"(?i)</?(recall\w{0,9})")
 # Only so many characters of a message are read for its files and its lines.
 _READ = 400_000
+# A call names what it reads within so many.
+_READING_CALL = 600
 
 
 class Kind(IntEnum):
@@ -182,8 +186,10 @@ def _kind(message: Message, size: int) -> Kind:
 
 
 def _governs(call: Call) -> bool:
-    is_reading = len(call.arguments) <= 4 * tuning.BULKY_CALL
-    return bool(_GOVERNING_TOOL.search(call.name) or (is_reading and _GOVERNING_FILE.search(call.arguments)))
+    if _GOVERNING_TOOL.search(call.name):
+        return True
+    arguments = call.arguments[:_READING_CALL]
+    return _TOOL_LIST in arguments or bool(_GOVERNING_FILE.search(arguments))
 
 
 def _lasting_results(conversation: Conversation, traits: Sequence[Traits], rules: ToolRules) -> list[int]:

@@ -14,13 +14,13 @@ from gateway.policies.auto import tuning
 from gateway.policies.auto.classify import Counts, Kind, classify, listed
 from gateway.policies.auto.draft import Draft
 from gateway.policies.auto.outline import PROSE, allowance, instructions, outline
-from gateway.policies.auto.recall import ranked, recall_allowance
+from gateway.policies.auto.recall import by_fit, ranked, recall_allowance
 from gateway.policies.auto.working_set import working_set
 from gateway.policies.base import Context
 from gateway.policies.selection import Selection
 
 # How often a draft that turns out too large is made again with less room.
-_ATTEMPTS = 4
+_ATTEMPTS = 6
 # Left for the frames of notes and for their ranges, which are known only at the end.
 _FRAMES = notes.EXPLANATION_TOKENS + notes.NOTE_FRAME + 3 * notes.RANGE_TOKENS
 
@@ -52,7 +52,7 @@ class Cut:
         return {index: stub.tokens for index, stub in stubs if stub.tokens < self.messages.sizes[index] / 2}
 
     @cached_property
-    def _folded(self) -> np.ndarray:
+    def folded(self) -> np.ndarray:
         folded = self.outline.folded & (not self._everything)
         folded[self._required.kept] = False
         return folded
@@ -67,8 +67,8 @@ class Cut:
         sizes = self.messages.sizes.copy()
         for index in self._stubbed:
             sizes[index] = self._stubs[index]
-        labelled = listed(self._folded & self.outline.labelled)
-        sizes[self._folded & ~self.outline.quoted] = 0
+        labelled = listed(self.folded & self.outline.labelled)
+        sizes[self.folded & ~self.outline.quoted] = 0
         sizes[labelled] = [label.tokens for label in notes.labels(self._context.conversation, labelled)]
         sizes[list(self._wanted)] = self.messages.sizes[list(self._wanted)]
         return sizes
@@ -76,7 +76,8 @@ class Cut:
     @cached_property
     def recall_tokens(self) -> int:
         outlined = int(self.sizes[~self.messages.among(Kind.SYSTEM, Kind.PASTE)].sum())
-        return recall_allowance(self._context, allowance(self._context) - outlined, self._care)
+        shared = allowance(self._context, self.outline.lists_every_turn)
+        return recall_allowance(self._context, shared - outlined, self._care)
 
     def plan(self, reason: str, held: Plan | None = None, start: int = 0) -> Plan:
         """What `held` forwarded before the message `start` stays as it is, if the limit allows."""
@@ -93,7 +94,9 @@ class Cut:
             plan = self._within(limit, reason)
             if plan.tokens <= context.limit:
                 return plan
-            limit -= 2 * (plan.tokens - context.limit)
+            # Ranges and frames grow with what is chosen, so the room for that shrinks in proportion.
+            excess = plan.tokens - context.limit + notes.RANGE_TOKENS
+            limit -= int(excess * min(1, 1.1 * (limit - self._required.tokens) / (plan.tokens - self._required.tokens)))
         return self._bare(reason)
 
     def _in_full(self, reason: str, held: Plan | None, start: int) -> Plan | None:
@@ -101,11 +104,11 @@ class Cut:
         context = self._context
         stubs = {index: self._stubs[index] for index in self._stubbed}
         if held:
-            stubs |= {index: tokens for index, tokens in held.stubs.items() if index < start}
+            stubs |= {index: tokens for index, tokens in held.stubs.items() if index not in self._wanted}
         draft = Draft(context, stubs, context.limit - _FRAMES)
         if held and start and not draft.hold(held, start):
             return None
-        folded = self._folded.copy()
+        folded = self.folded.copy()
         # A turn that began in what is held cannot be folded, since its note would go there.
         folded[: context.conversation.shape.find("u", start) % (len(folded) + 1) if start else 0] = False
         in_place = ~folded
@@ -139,16 +142,18 @@ class Cut:
         else:
             draft.quote(instructions(context, messages, int(tuning.STANDING_SHARE * draft.room)))
         # The newest turns, and what the question recalls.
-        self._place(draft, self._recent_turns(), "recent", draft.room // (2 if lists_every_turn else 10))
+        self._place(draft, self._recent_turns(), "recent", draft.room // (2 if lists_every_turn else 20))
         if self._everything:
             self._place(draft, rounds, "in use", draft.room)
             draft.quote(self._spread(messages.indexes(*PROSE)))
-        self._recall(draft, min(self.recall_tokens, draft.room // 2) if lists_every_turn else draft.room, True)
+        self._recall(draft, min(self.recall_tokens, draft.room * 2 // 3) if lists_every_turn else draft.room, True)
         # The work in hand.
         for_labels = min(draft.room // 8, 20 * len(messages.kinds)) if lists_every_turn else 0
         self._place(draft, rounds, "in use", draft.room // (2 if is_working else 3))
         draft.show(in_use, "in use", draft.room - for_labels)
-        draft.show([*messages.indexes(Kind.PASTE)[::-1], *self.outline.in_hand], "in use", draft.room - for_labels)
+        draft.show(
+            [*by_fit(context, messages.indexes(Kind.PASTE)), *self.outline.in_hand], "in use", draft.room - for_labels
+        )
         # Whatever else would have stayed, and a line for the rest.
         self._place(draft, rounds, "in use", draft.room - for_labels)
         unabridged = listed((self.sizes == messages.sizes) | self._is_short)[::-1]

@@ -11,9 +11,9 @@ import numpy as np
 from gateway.conversation import Conversation, Excerpt, Note, Plan, Span
 from gateway.policies import notes
 from gateway.policies.auto.classify import Mask
-from gateway.policies.auto.recall import LONG
 from gateway.policies.base import Context
 from gateway.policies.selection import Selection
+from gateway.search.ranker import LONG_MESSAGE
 
 # A passage of less than this is not worth bringing back for a message that does not fit whole.
 _SMALLEST_EXCERPT = 200
@@ -113,12 +113,12 @@ class Draft:
         sizes = self._conversation.tokens
         for first, *others in groups:
             room = self.room - floor
-            whole = [first, *(index for index in others if sizes[index] <= LONG)]
+            whole = [first, *(index for index in others if sizes[index] <= LONG_MESSAGE)]
             if not all(map(self._may_be_quoted, whole)):
                 if in_place and self.restore(first, "recalled", room):
                     self._bring_back(list(filter(self._may_be_quoted, whole)), self.room - floor)
             elif self._bring_back(whole, room) or self._bring_back_passages(first, min(room, within // 2)):
-                self._label_beside([index for index in others if sizes[index] > LONG], self.room - floor)
+                self._label_beside([index for index in others if sizes[index] > LONG_MESSAGE], self.room - floor)
 
     def recall_words(self, index: int) -> bool:
         """Quotes a user's or an assistant's message beside the question, with its calls, if that fits."""

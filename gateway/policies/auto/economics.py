@@ -12,6 +12,7 @@ from gateway.models.model import PromptCache
 from gateway.policies.auto import tuning
 from gateway.policies.auto.classify import Counts, Kind, Mask
 from gateway.policies.auto.cut import Cut
+from gateway.policies.auto.outline import PROSE
 from gateway.policies.auto.recall import need
 from gateway.policies.base import Context
 from gateway.search.question import own_words
@@ -30,46 +31,72 @@ def saves_enough(before: int, after: float) -> bool:
 
 def best_start(context: Context, cache: PromptCache, held: Plan, cut: Cut, new: int) -> int | None:
     """The message from which a cut pays best, or None if none pays yet. Those from `new` on are not yet cached."""
-    conversation = context.conversation
-    in_place = np.array(held.sizes(conversation))
-    forwarded = in_place.copy()
-    dropped = np.maximum(in_place - cut.sizes, 0)
-    rent = dropped * _idle(cut)
-    for note in held.notes:
-        forwarded[note.host] += note.tokens
-        if note.kind == "recall" and note.host < new:
-            unwanted = note.tokens - conversation.size(set(note.quoted).intersection(context.state.wanted))
-            dropped[note.host] += unwanted
-            rent[note.host] += unwanted * (cut.messages.now - cut.messages.requests[note.host])
-    forwarded[new:] = 0
-
+    cached, dropped, rent = _by_message(context, held, cut, new)
     savings = _from_each(dropped)
-    if not saves_enough(held.tokens, held.tokens - savings[0]):
+    if savings.max() < tuning.LEAST_SAVING:
         return None
-    uncached = _from_each(forwarded)
+    uncached = _from_each(cached)
     if cache.at_breakpoints:
-        # Such a cache has no entry in the middle of the history.
-        uncached[:] = uncached[conversation.head]
+        # Such a cache is not relied on for an entry in the middle of the history.
+        uncached[:] = uncached[context.conversation.head]
     rewriting = (cache.write - cache.read) * (uncached - savings) - cache.read * savings
-    profit = cache.read * _from_each(rent) * _net_share(context, cache, held, cut, int(savings[0])) - rewriting
-    worthwhile = savings >= max(tuning.LEAST_SAVING, tuning.LEAST_SAVING_SHARE * held.tokens)
-    profit[~(worthwhile & _may_start(context, held, cut))] = -np.inf
+    profit = cache.read * _from_each(rent) * _net_share(context, cache, held, cut, int(savings.max())) - rewriting
+
+    allowed = _may_start(context, held, cut) & (savings >= tuning.LEAST_SAVING)
+    if not held.changes(context.conversation):
+        allowed &= savings >= tuning.LEAST_SAVING_SHARE * held.tokens
+    if context.ledger.rate(held.tokens) == context.ledger.rate(held.tokens - savings.max()):
+        allowed &= rewriting <= _affordable(context, cache, held, cut) + _payback(cache, cut) * savings
+    profit[~allowed] = -np.inf
     start = int(profit.argmax())
     return start if profit[start] >= 0 else None
 
 
 def is_covered(context: Context, cache: PromptCache, held: Plan, plan: Plan, cut: Cut) -> bool:
-    """Whether the savings so far, and a small advance, would pay for the cut if the conversation ended with it."""
+    """The last check of a cut, on its true cost."""
+    extra = context.ledger.cost(plan) - context.ledger.cost(held)
+    return extra <= _affordable(context, cache, held, cut) + _payback(cache, cut) * (held.tokens - plan.tokens)
+
+
+def _by_message(context: Context, held: Plan, cut: Cut, new: int) -> tuple[Counts, Counts, Counts]:
+    """The tokens that the cache holds, those that a cut would drop, and how often those have been read in vain."""
+    conversation = context.conversation
+    messages = cut.messages
+    cached = np.array(held.sizes(conversation))
+    dropped = np.maximum(cached - cut.sizes, 0)
+    idle = _idle(cut)
+    if held.notes:
+        rounds = ~messages.among(*PROSE)
+        idle[rounds] = idle[rounds].clip(max=context.state.since_cut)
+    rent = dropped * idle
+    returning = (cached == 0) & ~cut.folded
+    dropped[returning] = -cut.sizes[returning]
+    for note in held.notes:
+        cached[note.host] += note.tokens
+        if note.kind == "recall" and note.host < new:
+            unwanted = note.tokens - conversation.size(set(note.quoted).intersection(context.state.wanted))
+            dropped[note.host] += unwanted
+            rent[note.host] += unwanted * (messages.now - messages.requests[note.host])
+    cached[new:] = 0
+    return cached, dropped, rent
+
+
+def _affordable(context: Context, cache: PromptCache, held: Plan, cut: Cut) -> float:
+    """What a cut may cost beyond holding: the savings so far and a small advance, so that no bill ends much higher."""
     ledger = context.ledger
-    cost = ledger.cost(plan)
-    if not held.changes(context.conversation) and cut.outline.folded.any() and not cut.working.expired:
-        # Once a chat no longer goes whole, its next question may need a large recall before anything has been saved.
-        cost += cache.write * cut.recall_tokens
-    if cost <= ledger.cost(held):
-        return True
     # With no price the cost is the user's wait, and no advance is taken on that.
     advance = tuning.ADVANCE if ledger.model.price or cache.read > _NEARLY_FREE else 0
-    return ledger.balance.spent + cost <= (1 + advance) * (ledger.balance.direct + ledger.direct)
+    affordable = (1 + advance) * (ledger.balance.direct + ledger.direct) - ledger.balance.spent - ledger.cost(held)
+    if not cut.working.expired:
+        # A chat's next question may need a recall before anything has been saved.
+        recall = tuning.USUAL_RECALL if cut.outline.lists_every_turn else cut.recall_tokens
+        affordable -= cache.write * recall
+    return max(affordable, 0)
+
+
+def _payback(cache: PromptCache, cut: Cut) -> float:
+    """What each dropped token can be trusted to save. An agent's run seldom ends within a few requests."""
+    return tuning.PAYBACK * cache.read if cut.working.expired else 0
 
 
 def _from_each(values: np.ndarray) -> np.ndarray:

@@ -40,7 +40,9 @@ def outline(context: Context, messages: Classification, working: WorkingSet, car
         quoted = messages.among(Kind.TYPED, Kind.PASTE, Kind.SHORT_REPLY)
     else:
         quoted = messages.among(Kind.PASTE)
-        quoted[instructions(context, messages, int(tuning.STANDING_SHARE * allowance(context)))] = True
+        quoted[instructions(context, messages, int(tuning.STANDING_SHARE * allowance(context, lists_every_turn)))] = (
+            True
+        )
     quoted[in_hand] = True
     quoted &= folded
     labelled = folded & ~quoted if lists_every_turn else folded & ~messages.among(*PROSE)
@@ -50,9 +52,10 @@ def outline(context: Context, messages: Classification, working: WorkingSet, car
     return Outline(folded, quoted, labelled, recent, in_hand, lists_every_turn)
 
 
-def allowance(context: Context) -> int:
+def allowance(context: Context, lists_every_turn: bool) -> int:
     """What the outline and the recall share."""
-    return max(tuning.LEAST_ALLOWANCE, int(tuning.OUTLINE_SHARE * context.conversation.history))
+    share = tuning.OUTLINE_SHARE if lists_every_turn else tuning.RANKED_SHARE
+    return max(tuning.LEAST_ALLOWANCE, int(share * context.conversation.history))
 
 
 def instructions(context: Context, messages: Classification, room: int) -> list[int]:

@@ -11,10 +11,9 @@ from gateway.policies.auto.classify import Mask, listed
 from gateway.policies.base import Context
 from gateway.search.cues import Cue, cues
 from gateway.search.question import asking_share
-from gateway.search.ranker import Relevance, Scores
+from gateway.search.ranker import LONG_MESSAGE
 
-# Ranking by the token never reaches a message longer than this. It comes back by its fit, or as a label.
-LONG = 120
+# Ranking by the token never reaches a long message. That comes back by its fit, or as a label of about this size.
 _LABEL = 20
 # So many turns by rank come before the long messages.
 _FIRST_TURNS = 3
@@ -40,12 +39,11 @@ def ranked(context: Context, hidden: Mask, allowance: int, care: float, held: bo
     A long message leads its own group. Elsewhere it is there to be labelled.
     """
     conversation = context.conversation
-    relevance = context.features.relevance
     sizes = np.array(conversation.tokens)
-    starts = np.array([0, *conversation.starts[1:], len(conversation)])
-    turn_of = np.arange(len(starts) - 1).repeat(np.diff(starts))
-    turns = _turns_by_worth(context, relevance, turn_of, hidden, sizes, allowance, care, held)
-    bounds = starts.tolist()
+    opens = _opens_a_turn(context, sizes)
+    turn_of = np.cumsum(opens) - 1
+    turns = _turns_by_worth(context, turn_of, hidden, sizes, allowance, care, held)
+    bounds = [*listed(opens), len(conversation)]
     is_hidden = hidden.tolist()
 
     def members(turn: int) -> list[int]:
@@ -55,14 +53,27 @@ def ranked(context: Context, hidden: Mask, allowance: int, care: float, held: bo
         return sorted(members(turn), key=conversation.tokens.__getitem__)
 
     yield from map(with_short_first, turns[:_FIRST_TURNS])
-    for index in _by_fit(context, relevance, hidden & (sizes > tuning.SHORT_REPLY), care, held):
+    # The ranking favours the user's words, so a reply whose question is in view goes by its fit at a smaller size.
+    is_long = sizes > np.where(np.roll(hidden, 1), LONG_MESSAGE, tuning.SHORT_REPLY)
+    for index in _fitting(context, hidden & is_long, care, held):
         yield [index, *(other for other in members(turn_of[index]) if other != index)]
     yield from map(with_short_first, turns[_FIRST_TURNS:])
 
 
+def _opens_a_turn(context: Context, sizes: NDArray[np.intp]) -> Mask:
+    """A question goes with its answer, and a call with its results. Two like-sized remarks can each stand alone."""
+    letters = np.frombuffer(context.conversation.shape.encode(), np.uint8)
+    follows_question = context.features.cues[:-1] & Cue.ASKING > 0
+    is_reply = (letters[:-1] == ord("u")) & (letters[1:] == ord("a"))
+    is_unlike = np.maximum(sizes[1:], sizes[:-1]) > tuning.UNLIKE * np.minimum(sizes[1:], sizes[:-1])
+    continues = (follows_question & (letters[1:] != letters[:-1])) | (is_reply & is_unlike) | (letters[1:] == ord("t"))
+    # Questions that answer questions would make one turn of everything.
+    continues[1:] &= ~(continues[:-1] & (letters[2:] == ord("u")))
+    return np.concatenate([[True], ~continues])
+
+
 def _turns_by_worth(
     context: Context,
-    relevance: Relevance,
     turn_of: NDArray[np.intp],
     hidden: Mask,
     sizes: NDArray[np.intp],
@@ -70,8 +81,8 @@ def _turns_by_worth(
     care: float,
     held: bool,
 ) -> list[int]:
-    short = hidden & (sizes <= LONG)
-    chances = np.bincount(turn_of, short / (1 + np.exp(-relevance.odds)))
+    short = hidden & (sizes <= LONG_MESSAGE)
+    chances = np.bincount(turn_of, short / (1 + np.exp(-context.features.odds)))
     costs = np.bincount(turn_of, np.where(short, sizes, _LABEL * hidden))
     worth = chances / np.maximum(costs, 1)
     least = tuning.HELD_WORTH / need(context.features.queries[0]) if held else tuning.WORTH
@@ -80,23 +91,26 @@ def _turns_by_worth(
     return chosen
 
 
-def _by_fit(context: Context, relevance: Relevance, among: Mask, care: float, held: bool) -> list[int]:
-    fit = _fit(relevance)
+def _fitting(context: Context, among: Mask, care: float, held: bool) -> list[int]:
+    fit = context.features.fit.copy()
     # An answer need not repeat the words of what it answers.
-    follows = np.frombuffer(context.conversation.shape.encode(), np.uint8)[1:] != ord("u")
-    fit[1:] = np.maximum(fit[1:], 0.95 * fit[:-1] * follows)
+    is_users = np.frombuffer(context.conversation.shape.encode(), np.uint8) == ord("u")
+    fit[1:] = np.maximum(fit[1:], 0.95 * fit[:-1] * ~is_users[1:])
     found = cues(context.features.queries[0])
     least = tuning.FIT
     if held and not found & Cue.SUMMARY:
-        least = tuning.RECALLING_FIT if found & Cue.RECALLING else tuning.HELD_FIT
-    candidates = listed(among & (fit >= least / care**0.25))
+        least = tuning.RECALLING_FIT if found & Cue.RECALLING or len(context.features.queries) > 1 else tuning.HELD_FIT
+    # What the user pasted is hidden only under a limit, and comes back more readily.
+    candidates = listed(among & (fit >= np.where(is_users, tuning.FIT, least) / care**0.25))
     return sorted(candidates, key=lambda index: (-fit[index], -index))
 
 
-def _fit(relevance: Relevance) -> Scores:
-    coverage = relevance.coverage / max(relevance.coverage.max(), tuning.FAIR_COVERAGE)
-    fit: Scores = coverage + relevance.match.clip(0) / max(relevance.match.max(), tuning.FAIR_MATCH)
-    return fit
+def by_fit(context: Context, indexes: list[int]) -> list[int]:
+    """Those that fit the question, best first, and then the others, newest first."""
+    if len(indexes) <= 1:
+        return indexes
+    fit = context.features.fit
+    return sorted(indexes, key=lambda index: (max(fit[index], tuning.FIT), index), reverse=True)
 
 
 def asked_for(context: Context, ask: Ask, whole: set[int]) -> list[int]:
@@ -113,7 +127,7 @@ def asked_for(context: Context, ask: Ask, whole: set[int]) -> list[int]:
 def _found(context: Context, words: str, whole: set[int]) -> list[int]:
     """Those that have the words as they are spelt, then those that rank best, each with its question or its answer."""
     conversation = context.conversation
-    fit = _fit(context.features.search(words))
+    fit = context.features.search(words).fit
     hidden = [index for index in np.argsort(-fit).tolist() if index not in whole]
     texts = [conversation.messages[index].text.lower() for index in hidden]
     phrase = words.lower().strip(" \"'`")

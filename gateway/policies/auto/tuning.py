@@ -10,9 +10,9 @@ PASTE = 150
 # A reply up to this size stays whole, since its label would take a third as much.
 SHORT_REPLY = 60
 # A result up to this size stays whole, since its stub would take a third as much.
-SHORT_RESULT = 250
-# A call above this size carries content, such as an edit or a new file.
-BULKY_CALL = 150
+SHORT_RESULT = 200
+# A call up to this size stays in its place, since its line would take half as much.
+BULKY_CALL = 80
 # A line shorter than this many characters says nothing about where it came from.
 TELLING_LINE = 20
 
@@ -24,6 +24,8 @@ LEAST_ALLOWANCE = 4000
 # A user who types more than this share of the prose is talking to an equal, and cannot be listed in full. The share is
 # 0.12 to 0.16 in LongMemEval, and about 0.5 in LoCoMo.
 TYPED_SHARE = 0.4
+# Between equals nearly all of this goes to the ranking, and each hundredth more still finds something (LoCoMo).
+RANKED_SHARE = 0.27
 # Replies are abridged only if they are this share of the history. In agents' sessions all prose is under 0.1.
 REPLY_SHARE = 0.15
 RECENT_TURNS = 2
@@ -39,10 +41,14 @@ STANDING_SHARE = 0.12
 
 # It gets this much, however much the outline takes (LongMemEval).
 LEAST_RECALL = 2500
+# About what a question recalls into a held outline, when it recalls at all.
+USUAL_RECALL = 1000
+# A reply this many times longer or shorter than the message before it is an answer or an acknowledgement.
+UNLIKE = 2.5
 # A turn is recalled while its chance of being needed, for each token, is above this. In a held prefix each recalled
 # token is written to the cache and read on every later turn, so it must be worth more (LoCoMo).
-WORTH = 2e-6
-HELD_WORTH = 1e-5
+WORTH = 1e-6
+HELD_WORTH = 2e-5
 # How likely a statement is to need old history, where a question has 1.
 STATEMENT_NEED = 0.02
 # A long message's fit is its coverage of the question plus its match, each as a share of the best message's. These
@@ -50,9 +56,6 @@ STATEMENT_NEED = 0.02
 FIT = 0.9
 HELD_FIT = 1.8
 RECALLING_FIT = 1.3
-# Where nothing matches better than this, the best of a bad lot does not set the standard.
-FAIR_COVERAGE = 0.25
-FAIR_MATCH = 5.0
 # A request for a summary of some subject may recall this many times as much.
 SUMMARY_FACTOR = 3
 # A model's search words bring back this many messages that contain them, and as many by rank.
@@ -62,24 +65,32 @@ SEARCH_HITS = 3
 
 # Results are left alone in a shorter history. Published live runs succeed with this much, and fail at a quarter of it.
 AGENT_HISTORY = 32_000
-# How long a bulky result stays: after it came, after the last mention of its file, and after the file's last edit.
-RESULT_AGE = 10
-FILE_AGE = 10
-EDITED_FILE_AGE = 40
+# How long a bulky result stays after it came.
+RESULT_AGE = 5
+# How long it stays after the last mention of its file, and after the file's last edit. These are for a result of the
+# typical size. One of half the size stays twice as long, since to read it again takes a whole request all the same.
+FILE_AGE = 15
+EDITED_FILE_AGE = 60
+TYPICAL_RESULT = 2000
+# What stays for the sake of its file takes at most this much. At 12,000, 3 edits in 100 lacked their text.
+WORKING_SET = 16_000
 # A tool that was called no more often than this is not bulk reading, and its results may not be had again.
 RARE_TOOL = 2
 # A later result of the same file repeats an earlier one if it has this share of its lines.
 REPEATED = 0.8
-# A task counts as long finished after this many requests.
-FINISHED_AGE = 40
+# A task counts as long finished after this many requests. Its edits stay while their files are in use.
+FINISHED_AGE = 10
+EDIT_AGE = 120
 
 # Economics.
 
-# A cut must drop this share of the request, and this many tokens.
+# A first cut must drop this share of the request, and any cut this many tokens.
 LEAST_SAVING_SHARE = 0.1
 LEAST_SAVING = 2000
 # A cut is paid for from savings already made, plus this share of what the conversation would have cost.
-ADVANCE = 0.04
+ADVANCE = 0.045
+# An agent is also trusted to make this many more requests. Without that, 3 sessions in 18 were ever cut; with it, 9.
+PAYBACK = 10
 # The cost rule is applied again once the conversation has grown by this much.
 REVIEW_EVERY = 1000
 # When the limit forces a cut of a cached conversation, this share of the room is left for the turns to come.

@@ -21,14 +21,28 @@ class WorkingSet:
     expired: list[int]
     """Those for which that time has come. While the history is short they are left alone."""
     finished: list[range]
-    """Edits of tasks that are long finished, with their results. Each may be folded into a line."""
+    """Bulky rounds of tasks that are long finished. Each may be folded into a line."""
+
+
+@dataclass(frozen=True)
+class _FileUses:
+    """The request at which each file was last named, and last edited."""
+
+    named: Mapping[str, int]
+    edited: Mapping[str, int]
+
+    def expiry(self, name: str, patience: float) -> float:
+        after_naming = self.named[name] + patience * tuning.FILE_AGE
+        if name not in self.edited:
+            return after_naming
+        return max(after_naming, self.edited[name] + patience * tuning.EDITED_FILE_AGE)
 
 
 def working_set(context: Context, messages: Classification, care: float) -> WorkingSet:
     conversation = context.conversation
     if "t" not in conversation.shape:
         return WorkingSet({}, [], [])
-    file_expiry = _file_expiry(messages, care)
+    uses = _file_uses(messages)
     bulky = [index for index in messages.indexes(Kind.BULKY_RESULT) if _may_be_stubbed(conversation, index)]
     repeated = _repeated(conversation, messages, bulky)
     unwanted = set()
@@ -42,12 +56,27 @@ def working_set(context: Context, messages: Classification, care: float) -> Work
             expiry[index] = came
             unwanted.add(index)
         else:
+            patience = care * tuning.TYPICAL_RESULT / conversation.tokens[index]
             files = map(file_name, messages.traits[caller].paths[call])
-            expiry[index] = max([came + tuning.RESULT_AGE * care, *map(file_expiry.__getitem__, files)])
+            expiry[index] = max([came + tuning.RESULT_AGE * care, *(uses.expiry(name, patience) for name in files)])
+    expiry |= _crowded_out(messages, expiry, care)
     expired = [index for index, request in expiry.items() if request < messages.now]
     if _is_short(context):
         return WorkingSet(expiry, [index for index in expired if index in unwanted], [])
-    return WorkingSet(expiry, expired, _finished_edits(conversation, messages, file_expiry, care))
+    return WorkingSet(expiry, expired, _finished_rounds(conversation, messages, uses, set(expired), care))
+
+
+def _crowded_out(messages: Classification, expiry: Mapping[int, float], care: float) -> dict[int, float]:
+    """Files in use have only so much room. Those that would expire first make way, as if they had no file."""
+    room = tuning.WORKING_SET * care
+    crowded_out = {}
+    for index in sorted(expiry, key=expiry.__getitem__, reverse=True):
+        own = messages.requests[index] + tuning.RESULT_AGE * care
+        if own < messages.now <= expiry[index]:
+            room -= messages.sizes[index]
+            if room < 0:
+                crowded_out[index] = own
+    return crowded_out
 
 
 def _may_be_stubbed(conversation: Conversation, index: int) -> bool:
@@ -61,18 +90,17 @@ def _is_short(context: Context) -> bool:
     return context.conversation.history < least
 
 
-def _file_expiry(messages: Classification, care: float) -> dict[str, float]:
-    """For each file that was named, the request after which it is no longer in use."""
-    named: dict[str, float] = {}
-    edited: dict[str, float] = {}
+def _file_uses(messages: Classification) -> _FileUses:
+    named: dict[str, int] = {}
+    edited: dict[str, int] = {}
     requests = messages.requests.tolist()
     for index in messages.indexes(Kind.TYPED, Kind.PASTE, Kind.SHORT_REPLY, Kind.LONG_REPLY, Kind.CALL):
         traits = messages.traits[index]
         for name in traits.named_files:
-            named[name] = requests[index] + care * tuning.FILE_AGE
+            named[name] = requests[index]
         for name in traits.edited_files:
-            edited[name] = requests[index] + care * tuning.EDITED_FILE_AGE
-    return named | {name: max(until, named[name]) for name, until in edited.items()}
+            edited[name] = requests[index]
+    return _FileUses(named, edited)
 
 
 def _repeated(conversation: Conversation, messages: Classification, results: list[int]) -> dict[int, int]:
@@ -104,8 +132,8 @@ def _mostly_in(lines: frozenset[int], others: set[int] | frozenset[int]) -> bool
     return len(lines & others) >= tuning.REPEATED * max(len(lines), 1)
 
 
-def _finished_edits(
-    conversation: Conversation, messages: Classification, file_expiry: Mapping[str, float], care: float
+def _finished_rounds(
+    conversation: Conversation, messages: Classification, uses: _FileUses, expired: set[int], care: float
 ) -> list[range]:
     long_ago = int(messages.requests.searchsorted(messages.now - tuning.FINISHED_AGE * care))
     later_task = conversation.shape.rfind("u", 0, long_ago)
@@ -114,11 +142,11 @@ def _finished_edits(
         if index > later_task:
             break
         files = messages.traits[index].edited_files
-        if not files or any(file_expiry[name] >= messages.now for name in files):
+        if any(uses.named[name] + care * tuning.EDIT_AGE >= messages.now for name in files):
             continue
-        edit = conversation.block(index)
-        if all(messages.kinds[result] == Kind.SHORT_RESULT for result in edit[1:]):
-            finished.append(edit)
+        block = conversation.block(index)
+        if all(messages.kinds[result] == Kind.SHORT_RESULT or result in expired for result in block[1:]):
+            finished.append(block)
     return finished
 
 
