@@ -4,7 +4,7 @@ import math
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from gateway.search.question import asking_share
 from gateway.state.memory import Cached, Memo, Recent
 from gateway.state.store import Store
 
-_KIND = f"static1.{lexicon.VERSION}"
+# A message counts as a question if it is no longer than this, and this share of it asks.
 _LONGEST_QUESTION = 600
 _MOSTLY = 0.5
 _FIRST_CLAUSE = re.compile(r"[^\n]{1,60}?(?:[.!?:](?=\s)|\n)")
@@ -38,9 +38,10 @@ _OPENING = 6
 
 class Analyser:
     def __init__(self, store: Store, folder: Path) -> None:
-        self._folder, self._loading = folder, threading.Lock()
+        self._folder = folder
+        self._loading = threading.Lock()
         self._lexicon: Lexicon | None = None
-        self._records = Cached(store, _KIND, capacity=0)
+        self._records = Cached(store, _kind(), capacity=0)
         self._analyses: Memo[bytes, Analysis] = Memo(12 * 2**20, lambda a: len(a.postings) + HEADER.itemsize)
         self._sizes: Memo[bytes, int] = Memo(2**21, lambda size: 0)
         self._indexes: Recent[tuple[Analysis, ...], Index] = Recent(_INDEX_BYTES, lambda index: index.bytes)
@@ -107,7 +108,8 @@ class Analyser:
         words = self.lexicon
         ids = [tokens.encode(tokens.readable(message.text)) for message in messages]
         postings, bounds = _postings(words, ids, [tokens.encode(_lead(message)) for message in messages])
-        terms, spans = postings >> TERM_SHIFT, list(map(slice, bounds, bounds[1:]))
+        terms = postings >> TERM_SHIFT
+        spans = list(map(slice, bounds, bounds[1:]))
         weights = words.weights[terms] * np.sqrt(postings & MAX_COUNT, dtype=np.float32)
         sums = np.array([weights[span] @ words.vectors(terms[span]) for span in spans])
         head = np.empty(len(messages), HEADER)
@@ -116,6 +118,13 @@ class Analyser:
         head["postings"] = [span.stop - span.start for span in spans]
         head["vector"] = np.rint(sums * (127 / np.maximum(np.sqrt(np.vecdot(sums, sums))[:, None], 1)))
         return [own.tobytes() + postings[span].tobytes() for own, span in zip(head, spans, strict=True)]
+
+
+@cache
+def _kind() -> str:
+    """Stored analyses are filed under all that they depend on: this package's code and phrases, and the lexicon."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.iterdir()) if path.is_file()]
+    return f"static2.{digest(lexicon.fingerprint().encode(), *sources).hex()[:8]}"
 
 
 def _batches(messages: Sequence[Message]) -> Iterator[list[Message]]:

@@ -11,16 +11,21 @@ import sys
 import zipfile
 from contextlib import suppress
 from dataclasses import dataclass, fields
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+
+from gateway.conversation import digest
 
 VERSION = 1
 DIMENSIONS = 256
 # Punctuation, white space and broken characters share this term, which matches nothing.
 NO_TERM = 0
 _BLOCK = 768
+_BUILT_FROM = ("wordllama", "pystemmer", "tokenizers")
 
 
 @dataclass(frozen=True)
@@ -51,12 +56,20 @@ class Lexicon:
         return cosines
 
 
+@cache
+def fingerprint() -> str:
+    """Changes with the format, and with the packages whose data and rules the lexicon is built from."""
+    versions = [version(package).encode() for package in _BUILT_FROM]
+    return f"{VERSION}-{digest(*versions).hex()[:8]}"
+
+
 def load_lexicon(folder: Path) -> Lexicon:
-    path = folder / f"lexicon-{VERSION}.npz"
+    path = folder / f"lexicon-{fingerprint()}.npz"
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         return _read(path)
     # In a process of its own, which neither competes with requests for the interpreter nor leaves 80 MB behind.
-    command, root = [sys.executable, "-m", f"{__name__}_build"], Path(__file__).parents[2]
+    command = [sys.executable, "-m", f"{__name__}_build"]
+    root = Path(__file__).parents[2]
     archive = subprocess.run(command, cwd=root, stdout=subprocess.PIPE, check=True).stdout
     draft = path.with_suffix(f".{os.getpid()}.npz")
     with suppress(OSError):

@@ -1,6 +1,13 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+import gateway
 from gateway.search.analysis import Analyser
 from gateway.search.index import Index
 from gateway.search.lexicon import load_lexicon
@@ -71,3 +78,17 @@ def test_a_damaged_lexicon_is_built_again(tmp_path, lexicon_folder, analyser):
     (tmp_path / original.name).write_bytes(original.read_bytes()[:100_000])
     assert np.array_equal(load_lexicon(tmp_path).directions, analyser.lexicon.directions)
     assert (tmp_path / original.name).stat().st_size == original.stat().st_size
+
+
+def test_stored_analyses_are_not_used_once_what_they_depend_on_has_changed(tmp_path):
+    def kind():
+        script = "from gateway.search.analysis import _kind; print(_kind())"
+        environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+        return subprocess.check_output([sys.executable, "-P", "-c", script], env=environment)
+
+    shutil.copytree(Path(gateway.__file__).parent, tmp_path / "gateway")
+    before = kind()
+    assert kind() == before
+    phrases = tmp_path / "gateway/search/cues.toml"
+    phrases.write_text(phrases.read_text().replace("from now on", "henceforth"))
+    assert kind() != before

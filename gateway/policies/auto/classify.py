@@ -15,6 +15,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from gateway import cancellation
 from gateway.config.policy import ToolRules
 from gateway.conversation import Call, Conversation, Message
 from gateway.policies.auto import tuning
@@ -70,6 +71,7 @@ class Traits:
     @cached_property
     def lines(self) -> frozenset[int]:
         """Hashes of a result's lines, without their numbers, or of a reply's sentences."""
+        cancellation.check()
         text = self.message.content[:_READ]
         pieces = _LINE_NUMBER.sub("", text).splitlines() if self.message.role == "tool" else _SENTENCE_END.split(text)
         return frozenset(hash(piece) for piece in map(str.strip, pieces) if len(piece) >= tuning.TELLING_LINE)
@@ -146,6 +148,7 @@ def classify(conversation: Conversation, rules: ToolRules) -> Classification:
 
 def traits_of(conversation: Conversation, start: int = 0) -> list[Traits]:
     def read(index: int) -> Traits:
+        cancellation.check()
         message = conversation.messages[index]
         tags = frozenset(map(str.lower, _ASKING_TAG.findall(message.text))) if "<" in message.text else frozenset()
         return Traits(message, _kind(message, conversation.tokens[index]), tags)
@@ -164,6 +167,7 @@ def file_name(path: str) -> str:
 
 
 def _paths(text: str) -> list[str]:
+    cancellation.check()
     words = _PATH_LIKE.findall(_ESCAPED_SPACE.sub(" ", text[:_READ]))
     return [word.rstrip(".") for word in dict.fromkeys(words) if "." in word and _EXTENSION.search(word[-8:])]
 
