@@ -18,8 +18,11 @@ from pathlib import Path
 import yaml
 
 from bench.peers import row, table
-from bench.sandbox import KEY, ROOT, Sandbox, has_network, without_network
-from bench.scenario import (
+from bench.yardstick import DIRECT, GATEWAY_CONFIG
+from bench.yardstick.messages import flatten, pairing_faults, text_of
+from bench.yardstick.provider import Meter, running_provider
+from harness.sandbox import KEY, ROOT, Sandbox, has_network, without_network
+from harness.scenario import (
     ERRAND,
     FINDING,
     LAST_TASK,
@@ -33,9 +36,6 @@ from bench.scenario import (
     TASKS,
     write_project,
 )
-from bench.yardstick import DIRECT, GATEWAY_CONFIG
-from bench.yardstick.messages import flatten, pairing_faults, text_of
-from bench.yardstick.provider import Meter, running_provider
 
 MODEL = "cached"
 

@@ -26,8 +26,8 @@ from gateway.config.routes import Route
 from gateway.replay.transcripts import SavedRequest
 from gateway.search.tokens import PER_MESSAGE, count
 from gateway.verify.client import connect, private_setup
-from tests.conversations import assistant, user
-from tests.servers import serving
+from harness.conversations import assistant, user
+from harness.servers import serving
 
 INSTRUCTION = {"role": "system", "content": "Answer the last question from the conversation, in a few words."}
 # By Winnow's count. On 400 of LoCoMo's questions, no prompt then passed flan-t5's 512 tokens.

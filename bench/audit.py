@@ -32,8 +32,8 @@ from gateway.config.settings import AuditSettings
 from gateway.models.model import Model, PromptCache, Usage
 from gateway.pruner import Options, Pruner
 from gateway.state.memory import NoStore
-from tests.audit.parts import facts
-from tests.servers import running_gateway, winnow
+from harness.records import facts
+from harness.servers import running_gateway, winnow
 
 RUNS = 3
 SESSION_LENGTH = 20

@@ -18,9 +18,9 @@ import psutil
 from bench.scores import interval, shown
 from bench.suites import add_suites_option, read_suite
 from gateway.search.tokens import PER_MESSAGE, count
-from tests.conversations import assistant, user
-from tests.ollama import MODEL, running_ollama
-from tests.servers import running_gateway
+from harness.conversations import assistant, user
+from harness.ollama import MODEL, running_ollama
+from harness.servers import running_gateway
 
 # As in the yardstick's replay of a chat, one turn in so many asks about the past.
 QUESTION_EVERY = 8

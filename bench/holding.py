@@ -16,11 +16,11 @@ import aiohttp
 from aiohttp import web
 
 from gateway.apis.stitchers import stitcher_for
-from tests.asking.needs import conversation
-from tests.asking.replies import APIS, Text
-from tests.conversations import SYSTEM, user
-from tests.servers import free_port, running_gateway
-from tests.wire.formats import as_api
+from harness.conversations import SYSTEM, user
+from harness.formats import as_api
+from harness.needs import conversation
+from harness.replies import APIS, Text
+from harness.servers import free_port, running_gateway
 
 FIRST = b"Certainly"
 # Long enough for the gateway to be idle again when the text comes.

@@ -12,10 +12,10 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.server.calls import ask, post
-from tests.server.largest import SHAPES, accepting, peak_memory
-from tests.servers import running_gateway
-from tests.upstreams import chat_upstream
+from harness.calls import ask, post
+from harness.largest import SHAPES, accepting, peak_memory
+from harness.servers import running_gateway
+from harness.upstreams import chat_upstream
 
 
 def measure(gateway, body):

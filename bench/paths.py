@@ -18,8 +18,8 @@ from bench.peers import row, table
 from bench.suites import read_suite
 from bench.traffic import traffic, turns, unseen
 from bench.yardstick import DIRECT, GATEWAY_CONFIG
-from tests.stores import running_redis
-from tests.wire.formats import APIS, as_api, encoded
+from harness.formats import APIS, as_api, encoded
+from harness.stores import running_redis
 
 TURNS = 40
 _WORDS = """我们 今天 明天 项目 数据库 客户 会议 预算 报告 问题 需要 已经 可以 应该 讨论 检查

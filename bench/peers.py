@@ -14,7 +14,7 @@ import psutil
 
 from bench.suites import add_suites_option
 from bench.yardstick import GATEWAY_CONFIG, LITELLM_CONFIG
-from tests.servers import eventually, free_port, is_listening, winnow
+from harness.servers import eventually, free_port, is_listening, winnow
 
 
 @dataclass

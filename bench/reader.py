@@ -10,7 +10,7 @@ from aiohttp import web
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.modeling_outputs import BaseModelOutput
 
-from tests.upstreams import text_of
+from harness.upstreams import text_of
 
 MODEL = "google/flan-t5-base"
 ANSWER_TOKENS = 32

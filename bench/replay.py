@@ -15,8 +15,8 @@ from tempfile import TemporaryDirectory
 from bench.suites import add_suites_option, read_suite
 from gateway.config.files import SHIPPED
 from gateway.search.lexicon import load_lexicon
-from tests.replay.logs import Session, claude_code, codex
-from tests.servers import winnow
+from harness.logs import Session, claude_code, codex
+from harness.servers import winnow
 
 # For each client: how it logs, where, under which model, and that model's tokens for each of Winnow's.
 CLIENTS = {

@@ -19,8 +19,8 @@ import yaml
 from bench import peers
 from bench.yardstick import GATEWAY_CONFIG
 from gateway.search.lexicon import load_lexicon
-from tests.servers import eventually, free_port, running_gateway
-from tests.stores import running_redis
+from harness.servers import eventually, free_port, running_gateway
+from harness.stores import running_redis
 
 TOLERANCE = 0.02
 NGINX = """

@@ -15,8 +15,8 @@ from bench.peers import row, table
 from bench.suites import read_suite
 from bench.traffic import CHUNKS, HEADERS, PACE, encoded, traffic, turns, unseen
 from bench.yardstick import DIRECT
-from tests.conversations import chat
-from tests.servers import winnow
+from harness.conversations import chat
+from harness.servers import winnow
 
 STREAMS = 200
 CONVERSATIONS = 10_000

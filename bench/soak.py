@@ -26,11 +26,11 @@ import orjson
 import psutil
 from aiohttp import web
 
-from tests.asking import replies
-from tests.conversations import SYSTEM, agent_run, assistant, history, tool_round, user
-from tests.servers import free_port, running_gateway
-from tests.upstreams import chunk, event
-from tests.wire.formats import as_api, read_back
+from harness import replies
+from harness.conversations import SYSTEM, agent_run, assistant, history, tool_round, user
+from harness.formats import as_api, read_back
+from harness.servers import free_port, running_gateway
+from harness.upstreams import chunk, event
 
 LANES = 8
 TURNS = 10

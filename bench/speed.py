@@ -22,8 +22,8 @@ from bench.suites import read_suite
 from bench.traffic import encoded, traffic, turns, unseen
 from bench.yardstick import DIRECT
 from bench.yardstick.messages import calls_of, tokens
-from tests.servers import winnow
-from tests.wire.formats import as_api
+from harness.formats import as_api
+from harness.servers import winnow
 
 SIZES = {"short": "locomo --messages 4", "22k": "locomo", "108k": "longmemeval --limit 20"}
 VARIANTS = {

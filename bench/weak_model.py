@@ -12,9 +12,9 @@ from tempfile import TemporaryDirectory
 
 import openai
 
-from tests.conversations import SYSTEM, history, user
-from tests.ollama import MODEL, recorded, running_ollama
-from tests.servers import running_gateway
+from harness.conversations import SYSTEM, history, user
+from harness.ollama import MODEL, recorded, running_ollama
+from harness.servers import running_gateway
 
 QUESTIONS = {
     "What is the capital of France?": "paris",

@@ -7,8 +7,8 @@ import time
 
 from gateway import jsonio
 from gateway.conversation import Edit, Rewrite
-from tests.conversations import agent_run, chat
-from tests.wire.formats import APIS, TOOL, as_api, encoded
+from harness.conversations import agent_run, chat
+from harness.formats import APIS, TOOL, as_api, encoded
 
 CASES = {
     "3 messages": chat(1)[:3],

@@ -8,10 +8,10 @@ import httpx
 import openai
 import pytest
 
-from tests.servers import running_gateway
-from tests.standins.anthropic import claude_upstream
-from tests.standins.responses import responses_upstream
-from tests.upstreams import chat_upstream
+from harness.servers import running_gateway
+from harness.standins.anthropic import claude_upstream
+from harness.standins.responses import responses_upstream
+from harness.upstreams import chat_upstream
 
 KEY, HELD = "the-callers-key", "the-gateways-key"
 

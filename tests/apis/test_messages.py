@@ -5,11 +5,11 @@ import asyncio
 import anthropic
 import pytest
 
+from harness.conversations import FACT, SYSTEM, agent_run, assistant, chat, history, user
+from harness.formats import TOOL, as_api
+from harness.standins.anthropic import BINDING_BETA, event, events_of, marks_of, text, thought, tokens_of, tool_use
+from harness.upstreams import ANSWER, streaming
 from tests.apis.conftest import KEY
-from tests.conversations import FACT, SYSTEM, agent_run, assistant, chat, history, user
-from tests.standins.anthropic import BINDING_BETA, event, events_of, marks_of, text, thought, tokens_of, tool_use
-from tests.upstreams import ANSWER, streaming
-from tests.wire.formats import TOOL, as_api
 from tests.wire.forwarding import PRUNING
 
 MODEL = "claude-fable-5-1"

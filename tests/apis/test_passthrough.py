@@ -11,9 +11,9 @@ from aiohttp import web
 
 from gateway.config.settings import load_config
 from gateway.proxy.passthrough import unnamed_target
+from harness.conversations import user
+from harness.upstreams import chunk, event, failing, streaming
 from tests.apis.conftest import KEY
-from tests.conversations import user
-from tests.upstreams import chunk, event, failing, streaming
 
 SOUND = random.Random(0).randbytes(300_000) + b'\r\nContent-Disposition: form-data; name="model"\r\n\r\ngpt-5\r\n'
 

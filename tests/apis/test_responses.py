@@ -6,12 +6,12 @@ import threading
 import openai
 import pytest
 
+from harness.conversations import FACT, SYSTEM, agent_run, chat, user
+from harness.formats import TOOL, as_api
+from harness.servers import running_gateway
+from harness.standins.responses import called, events_of, reasoned, said, tokens_of
+from harness.upstreams import ANSWER, streaming
 from tests.apis.conftest import HELD, openai_client
-from tests.conversations import FACT, SYSTEM, agent_run, chat, user
-from tests.servers import running_gateway
-from tests.standins.responses import called, events_of, reasoned, said, tokens_of
-from tests.upstreams import ANSWER, streaming
-from tests.wire.formats import TOOL, as_api
 from tests.wire.forwarding import PRUNING
 
 HELLO = {"model": "gpt-5", "input": "Hello"}

@@ -3,10 +3,10 @@
 import pytest
 from aiohttp import web
 
+from harness.conversations import assistant, user
+from harness.standins import anthropic, responses
+from harness.upstreams import streaming
 from tests.apis.conftest import KEY
-from tests.conversations import assistant, user
-from tests.standins import anthropic, responses
-from tests.upstreams import streaming
 
 OPTIONS = {"mode": "implicit", "ttl": "30m"}
 COMPACTION = [{"type": "compaction", "compact_threshold": 200_000}]

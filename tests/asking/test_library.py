@@ -6,10 +6,10 @@ import openai
 import pytest
 
 import winnow
-from tests.asking.needs import ANSWER, NEEDED, TAG, conversation
-from tests.asking.replies import APIS, Text, data_of, event
-from tests.upstreams import answering, chat_upstream
-from tests.wire.formats import as_api
+from harness.formats import as_api
+from harness.needs import ANSWER, NEEDED, TAG, conversation
+from harness.replies import APIS, Text, data_of, event
+from harness.upstreams import answering, chat_upstream
 
 
 @pytest.fixture(scope="module")

@@ -12,14 +12,14 @@ import pytest
 from aiohttp import web
 
 from gateway.apis.stitching import UNANSWERED
-from tests.asking.needs import ANSWER, NEEDED, NUMBER, TAG, conversation
-from tests.asking.replies import APIS, Heard, Text, Thought, data_of
-from tests.conversations import SYSTEM, agent_run, assistant, user
-from tests.servers import eventually, running_gateway
-from tests.standins import anthropic as claude
-from tests.standins import responses as gpt
-from tests.upstreams import answering, chat_upstream, failing, streaming
-from tests.wire.formats import as_api
+from harness.conversations import SYSTEM, agent_run, assistant, user
+from harness.formats import as_api
+from harness.needs import ANSWER, NEEDED, NUMBER, TAG, conversation
+from harness.replies import APIS, Heard, Text, Thought, data_of
+from harness.servers import eventually, running_gateway
+from harness.standins import anthropic as claude
+from harness.standins import responses as gpt
+from harness.upstreams import answering, chat_upstream, failing, streaming
 
 INPUT_PRICE = 2
 OUTPUT_PRICE = 10

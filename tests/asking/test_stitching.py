@@ -8,7 +8,7 @@ import pytest
 from gateway.apis.stitchers import stitcher_for
 from gateway.apis.stitching import UNANSWERED
 from gateway.conversation import Ask
-from tests.asking.replies import APIS, Call, Heard, Musing, Text, Thought, data_of, event
+from harness.replies import APIS, Call, Heard, Musing, Text, Thought, data_of, event
 
 TAG = "<recall>12</recall>"
 TWELVE = Ask((range(12, 13),))

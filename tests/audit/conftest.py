@@ -1,8 +1,8 @@
 import pytest
 import yaml
 
-from tests.audit.parts import PRICE
-from tests.upstreams import chat_upstream
+from harness.records import PRICE
+from harness.upstreams import chat_upstream
 
 
 @pytest.fixture(scope="module")

@@ -12,12 +12,12 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from gateway.conversation import Call, Conversation, Message, Plan
-from tests.audit.parts import PRICE, ask, facts, get, refused, run_json, write_log
+from harness.conversations import FACT, chat, user
+from harness.records import PRICE, ask, facts, get, refused, run_json, write_log
+from harness.servers import free_port, running_gateway
+from harness.standins.anthropic import claude_upstream, tokens_of
+from harness.upstreams import answering, failing
 from tests.conftest import need_program
-from tests.conversations import FACT, chat, user
-from tests.servers import free_port, running_gateway
-from tests.standins.anthropic import claude_upstream, tokens_of
-from tests.upstreams import answering, failing
 
 ADMIN_KEY = "an-admin-key-that-is-long-enough"
 MARKUP = "<img src=x onerror=document.title='run'></script>"

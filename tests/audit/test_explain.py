@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from tests.audit.parts import PRICE, ask, run, run_json
-from tests.conversations import agent_run, assistant, user
-from tests.servers import running_gateway
-from tests.upstreams import answering, text_of
+from harness.conversations import agent_run, assistant, user
+from harness.records import PRICE, ask, run, run_json
+from harness.servers import running_gateway
+from harness.upstreams import answering, text_of
 
 
 @pytest.fixture(scope="module")

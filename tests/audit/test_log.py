@@ -6,8 +6,8 @@ from contextlib import closing, suppress
 
 from gateway.audit.log import BACKLOG_BYTES, DAY, AuditLog, Stream
 from gateway.config.settings import AuditSettings
-from tests.audit.parts import facts, lines_of, refused, run_json, write_log
-from tests.servers import eventually
+from harness.records import facts, lines_of, refused, run_json, write_log
+from harness.servers import eventually
 
 
 def opened(home, **settings):

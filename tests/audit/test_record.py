@@ -9,7 +9,7 @@ from gateway.audit import record
 from gateway.audit.explanation import failure
 from gateway.conversation import Conversation, Excerpt, Message, Note, Plan, Summary
 from gateway.models.model import Usage
-from tests.audit.parts import facts, lines_of, refused, run, run_json, saved, write_log
+from harness.records import facts, lines_of, refused, run, run_json, saved, write_log
 
 # As the first release wrote it. Never change this line: every release must go on reading it.
 FORMAT_1 = (

@@ -9,8 +9,8 @@ import pytest
 
 from gateway.audit.queries import Selection, open_log
 from gateway.models.model import Usage
-from tests.audit.parts import complaint, facts, refused, run, run_json, write_log
-from tests.servers import winnow
+from harness.records import complaint, facts, refused, run, run_json, write_log
+from harness.servers import winnow
 
 DAY = 86_400
 

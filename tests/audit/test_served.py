@@ -10,11 +10,11 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.audit.parts import PRICE, ask, complaint, get, run, run_json, saved, saved_lines
+from harness.conversations import FACT, assistant, chat, history, user
+from harness.records import PRICE, ask, complaint, get, run, run_json, saved, saved_lines
+from harness.servers import eventually, running_gateway
+from harness.upstreams import answering
 from tests.conftest import need
-from tests.conversations import FACT, assistant, chat, history, user
-from tests.servers import eventually, running_gateway
-from tests.upstreams import answering
 
 KEY = {"authorization": "Bearer sk-a-secret-key"}
 

@@ -11,8 +11,8 @@ from gateway.conversation import Ask, Plan
 from gateway.models.model import Bill, Model, PromptCache, Usage
 from gateway.pruner import Options
 from gateway.search.tokens import count
-from tests.conversations import SYSTEM, assistant, history, user
-from tests.upstreams import text_of
+from harness.conversations import SYSTEM, assistant, history, user
+from harness.upstreams import text_of
 
 UNCACHED = Model(1_000_000, price=1, cache=None)
 CACHED = Model(1_000_000, price=1, cache=PromptCache(read=0.1, write=1.25, ttl=300))

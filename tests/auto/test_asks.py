@@ -3,9 +3,9 @@
 import pytest
 
 from gateway.conversation import Ask
+from harness.conversations import assistant, user
 from tests.auto.driving import CACHED, burying, exchange, long_reply, numbers
 from tests.auto.test_outline import IMAGE, UNRELATED, WIFI
-from tests.conversations import assistant, user
 
 PLANT = exchange("And?", long_reply(WIFI))
 MESSAGES = [*burying(PLANT), user(UNRELATED)]

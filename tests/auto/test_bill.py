@@ -8,8 +8,8 @@ from gateway.models.model import LOCAL_CACHE, Model, PromptCache, Rate
 from gateway.policies.auto.tuning import PAYBACK
 from gateway.pruner import Pruner
 from gateway.state.memory import NoStore
+from harness.conversations import FACT, QUESTION, SYSTEM, agent_run, assistant, history, user
 from tests.auto.driving import CACHED, UNCACHED, Client, among_equals, burying, exchange, prose, wrapping
-from tests.conversations import FACT, QUESTION, SYSTEM, agent_run, assistant, history, user
 
 HALF = replace(CACHED, cache=PromptCache(read=0.5))
 TIERED = replace(CACHED, rates=(Rate(above=36_000, input=4, read=4),))

@@ -8,9 +8,9 @@ import pytest
 from gateway.conversation import Ask
 from gateway.policies import notes
 from gateway.search.tokens import count
+from harness.conversations import FACT, QUESTION, SYSTEM, assistant, chat, history, tool_round, user
+from harness.upstreams import text_of
 from tests.auto.driving import WRAPPERS, among_equals, burying, exchange, long_chat, long_reply, prose, wrapping
-from tests.conversations import FACT, QUESTION, SYSTEM, assistant, chat, history, tool_round, user
-from tests.upstreams import text_of
 
 WIFI = "The wifi password at the cabin is otter-9921."
 FLATS = "I shortlisted three flats: Kanaalweg at 1450, Zonneplein at 1620 and Molenhof at 1380."

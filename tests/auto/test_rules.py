@@ -18,10 +18,10 @@ from gateway.errors import ContextOverflow
 from gateway.policies.notes import without_notes
 from gateway.pruner import Options
 from gateway.search.passages import NOTICE
+from harness.conversations import assistant, user
+from harness.formats import APIS, as_api, encoded, read_back
 from tests.auto.driving import CACHED, UNCACHED, burying
-from tests.conversations import assistant, user
 from tests.wire.checker import faults
-from tests.wire.formats import APIS, as_api, encoded, read_back
 from tests.wire.generated import INJECTION, requests
 
 SEEDS = range(100, 100 + int(os.environ.get("WINNOW_TEST_SEEDS", 24)))

@@ -7,10 +7,10 @@ import httpx
 import pytest
 
 from gateway.models.model import PromptCache
+from harness.conversations import FACT, QUESTION, agent_run, assistant, user
+from harness.servers import eventually, running_gateway
+from harness.upstreams import answering, chat_upstream
 from tests.auto.driving import Meter, burying, exchange, long_reply
-from tests.conversations import FACT, QUESTION, agent_run, assistant, user
-from tests.servers import eventually, running_gateway
-from tests.upstreams import answering, chat_upstream
 
 PRICES = PromptCache(read=0.1, write=1, ttl=3600)
 BRIEF_TTL = 1

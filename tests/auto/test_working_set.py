@@ -8,9 +8,9 @@ from gateway.apis import CHAT
 from gateway.config.policy import Policy
 from gateway.models.model import Model
 from gateway.pruner import Options
+from harness.conversations import SYSTEM, agent_run, assistant, tool_round, user
+from harness.upstreams import text_of
 from tests.auto.driving import CACHED, numbers, prose
-from tests.conversations import SYSTEM, agent_run, assistant, tool_round, user
-from tests.upstreams import text_of
 
 TASK = "You work in the billing repository. Add a currency column to the invoices."
 SECRET = "warehouse_port = 58231"

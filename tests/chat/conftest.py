@@ -4,8 +4,8 @@ import httpx
 import openai
 import pytest
 
-from tests.servers import running_gateway
-from tests.upstreams import chat_upstream
+from harness.servers import running_gateway
+from harness.upstreams import chat_upstream
 
 SMALL_WINDOW = 4096
 

@@ -3,9 +3,9 @@
 import pytest
 
 from gateway.search.passages import NOTICE
+from harness.conversations import FACT, QUESTION, SYSTEM, assistant, chat, history, user
+from harness.upstreams import answering
 from tests.chat.asking import body, is_subsequence, tokens
-from tests.conversations import FACT, QUESTION, SYSTEM, assistant, chat, history, user
-from tests.upstreams import answering
 
 
 def converse(client, upstream, script, headers):

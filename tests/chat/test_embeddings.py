@@ -10,8 +10,8 @@ from gateway.config.settings import StoreSettings
 from gateway.models.model import Model
 from gateway.pruner import Options, Pruner
 from gateway.state.store import open_store
+from harness.conversations import SYSTEM, assistant, chat, user
 from tests.chat.asking import body
-from tests.conversations import SYSTEM, assistant, chat, user
 
 
 class Watched:

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from gateway.search.passages import NOTICE
+from harness.conversations import QUESTION, SYSTEM, assistant, history, tool_round, user
+from harness.upstreams import text_of
 from tests.chat.asking import PRUNING, body, tokens
-from tests.conversations import QUESTION, SYSTEM, assistant, history, tool_round, user
-from tests.upstreams import text_of
 
 BUDGET = 4000
 MEGABYTE = 2**20

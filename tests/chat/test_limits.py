@@ -12,9 +12,9 @@ from gateway.apis.attachments import IMAGE
 from gateway.audit.record import unpack_ranges
 from gateway.search.passages import GAP, NOTICE
 from gateway.search.tokens import count
+from harness.conversations import FACT, QUESTION, SYSTEM, agent_run, assistant, chat, history, tool_round, user
 from tests.chat.asking import PRUNING, body, tokens
 from tests.chat.conftest import SMALL_WINDOW
-from tests.conversations import FACT, QUESTION, SYSTEM, agent_run, assistant, chat, history, tool_round, user
 
 DATA = base64.b64encode(random.Random(0).randbytes(30_000)).decode()
 FIELDS = {f"field_{n}": {"type": "string", "description": f"What the form says in box {n}."} for n in range(60)}

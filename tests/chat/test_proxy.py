@@ -8,10 +8,10 @@ import openai
 import pytest
 from aiohttp import web
 
+from harness.conversations import SYSTEM, chat, user
+from harness.servers import eventually
+from harness.upstreams import ANSWER, answering, chunk, event, failing, streaming
 from tests.chat.asking import body, is_subsequence, tokens
-from tests.conversations import SYSTEM, chat, user
-from tests.servers import eventually
-from tests.upstreams import ANSWER, answering, chunk, event, failing, streaming
 
 HELLO = [SYSTEM, user("Hello.")]
 LIMITS = {"x-ratelimit-remaining-tokens": "41", "x-ratelimit-reset-requests": "6m0s", "x-request-id": "req_7"}

@@ -11,8 +11,8 @@ from gateway.config.settings import load_config
 from gateway.errors import ConfigError, UnknownModel, WinnowError
 from gateway.models.known import known_model
 from gateway.pruner import Options
+from harness.conversations import chat
 from tests.chat.asking import body
-from tests.conversations import chat
 
 URL = "http://127.0.0.1:9/v1"
 

@@ -5,8 +5,8 @@ import subprocess
 import sys
 from importlib.metadata import version
 
+from harness.servers import winnow
 from tests.cli.manual import PAGE, manual
-from tests.servers import winnow
 
 HEAVY = {"aiohttp", "duckdb", "fastapi", "litellm", "numpy", "pydantic", "redis", "rich", "torch", "uvicorn"}
 

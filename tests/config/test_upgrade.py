@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from gateway.cli.main import app
 from gateway.config.settings import load_config
-from tests.conversations import FACT, chat
+from harness.conversations import FACT, chat
 from winnow import Pruner
 
 OLD = Path(__file__).parent / "from-0.1.0"

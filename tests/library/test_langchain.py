@@ -12,9 +12,9 @@ from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 
 import winnow
-from tests.conversations import FACT, QUESTION, agent_run, chat, user
-from tests.standins.anthropic import claude_upstream, text, thought, tool_use
-from tests.upstreams import ANSWER, chat_upstream
+from harness.conversations import FACT, QUESTION, agent_run, chat, user
+from harness.standins.anthropic import claude_upstream, text, thought, tool_use
+from harness.upstreams import ANSWER, chat_upstream
 from winnow.langchain import WinnowMiddleware
 
 

@@ -19,11 +19,11 @@ import pytest
 import winnow
 from gateway.config.files import packaged
 from gateway.search import tokens
-from tests.conversations import FACT, QUESTION, agent_run, assistant, chat, user
-from tests.standins.anthropic import claude_upstream, text, thought
-from tests.standins.responses import responses_upstream
-from tests.upstreams import ANSWER, chat_upstream
-from tests.wire.formats import as_api
+from harness.conversations import FACT, QUESTION, agent_run, assistant, chat, user
+from harness.formats import as_api
+from harness.standins.anthropic import claude_upstream, text, thought
+from harness.standins.responses import responses_upstream
+from harness.upstreams import ANSWER, chat_upstream
 
 APIS = ["chat", "responses", "messages"]
 CLAUDE = "claude-sonnet-4-5"
@@ -236,7 +236,7 @@ def state():
 
 before = state()
 import winnow
-from tests.conversations import chat
+from harness.conversations import chat
 assert winnow.prune(chat(300), model="gpt-5", budget=4000).tokens_saved
 assert state() == before
 print(*{"litellm", "fastapi", "uvicorn", "aiohttp", "typer", "duckdb", "gateway.proxy"} & set(sys.modules))

@@ -11,13 +11,13 @@ import pytest
 import yaml
 
 from gateway.proxy.transports import translated
+from harness.conversations import FACT, agent_run, assistant, chat, user
+from harness.formats import as_api
+from harness.servers import eventually, free_port, is_listening
+from harness.standins.anthropic import claude_upstream, text, thought
+from harness.standins.responses import responses_upstream
+from harness.upstreams import ANSWER, chat_upstream, failing
 from tests.conftest import need
-from tests.conversations import FACT, agent_run, assistant, chat, user
-from tests.servers import eventually, free_port, is_listening
-from tests.standins.anthropic import claude_upstream, text, thought
-from tests.standins.responses import responses_upstream
-from tests.upstreams import ANSWER, chat_upstream, failing
-from tests.wire.formats import as_api
 
 ROOT = Path(__file__).parents[2]
 CLAUDE = "anthropic/claude-sonnet-4-5"

@@ -11,8 +11,8 @@ import pytest
 
 from bench.scores import f1, interval, rouge_l
 from gateway.config.files import SHIPPED
-from tests.conversations import FACT, QUESTION, chat
-from tests.upstreams import answering, chat_upstream
+from harness.conversations import FACT, QUESTION, chat
+from harness.upstreams import answering, chat_upstream
 
 
 @pytest.mark.parametrize(

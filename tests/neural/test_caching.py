@@ -16,8 +16,8 @@ from gateway.pruner import Options, Pruner
 from gateway.search.components import CachedEncoder
 from gateway.search.summaries import SUMMARY_TTL, Abstracts, ModelSummariser
 from gateway.search.tokens import count
-from tests.conversations import SYSTEM, chat, history
-from tests.servers import eventually
+from harness.conversations import SYSTEM, chat, history
+from harness.servers import eventually
 
 
 class Shelf:

@@ -7,8 +7,8 @@ import pytest
 
 from gateway.conversation import Call, Message
 from gateway.search.tokens import count
+from harness.conversations import FACT, QUESTION, history
 from tests.conftest import need_module
-from tests.conversations import FACT, QUESTION, history
 
 E5 = "intfloat/e5-small-v2"
 FILLER = " ".join(message["content"] for message in history(12))

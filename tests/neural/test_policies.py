@@ -11,10 +11,10 @@ import pytest
 import yaml
 from aiohttp import web
 
+from harness.conversations import FACT, QUESTION, SYSTEM, assistant, chat, history, user
+from harness.servers import eventually, running_gateway, winnow
+from harness.upstreams import chat_upstream
 from tests.conftest import need_module
-from tests.conversations import FACT, QUESTION, SYSTEM, assistant, chat, history, user
-from tests.servers import eventually, running_gateway, winnow
-from tests.upstreams import chat_upstream
 
 SMALL_ACM = """
 extends: acm-paper

@@ -14,9 +14,9 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from harness.conversations import chat
+from harness.servers import running
 from tests.conftest import need, need_program
-from tests.conversations import chat
-from tests.servers import running
 
 ROOT = Path(__file__).parents[2]
 PIP = [sys.executable, "-m", "pip", "--isolated", "--disable-pip-version-check"]

@@ -14,7 +14,7 @@ from gateway.policies.acm import Window
 from gateway.policies.notes import SUMMARY_FRAME
 from gateway.pruner import Options
 from gateway.search.tokens import count
-from tests.conversations import SYSTEM, agent_run, assistant, history, user
+from harness.conversations import SYSTEM, agent_run, assistant, history, user
 
 NO_CACHE = Model(cache=None)
 

@@ -6,8 +6,8 @@ import pytest
 
 from gateway.errors import InvalidRequest
 from gateway.replay.files import find_files, read_corpus, read_snapshots
-from tests.audit.parts import saved, saved_lines
-from tests.conversations import assistant, user
+from harness.conversations import assistant, user
+from harness.records import saved, saved_lines
 
 MESSAGES = [user("Héllo 中文\u2028"), assistant("Hi."), user("More")]
 TEXTS = [message["content"] for message in MESSAGES]

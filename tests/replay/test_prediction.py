@@ -9,10 +9,10 @@ from gateway.apis import MESSAGES
 from gateway.config.settings import load_config
 from gateway.replay.destinations import Destination
 from gateway.replay.files import read_corpus
-from tests.audit.parts import run_json, saved_lines
-from tests.conversations import agent_run, assistant
-from tests.replay.logs import Session, claude_code
-from tests.standins.anthropic import Claude
+from harness.conversations import agent_run, assistant
+from harness.logs import Session, claude_code
+from harness.records import run_json, saved_lines
+from harness.standins.anthropic import Claude
 
 MODEL = "claude-x"
 PRICE = {"input": 4, "cache_read": 0.4, "cache_write": 5}

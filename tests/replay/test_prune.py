@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tests.audit.parts import complaint, run, saved, saved_lines
-from tests.conversations import FACT, QUESTION, SYSTEM, chat, user
+from harness.conversations import FACT, QUESTION, SYSTEM, chat, user
+from harness.records import complaint, run, saved, saved_lines
 
 pytestmark = pytest.mark.usefixtures("offline")
 

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from tests.audit.parts import complaint, run, run_json, saved, saved_lines
-from tests.conversations import SYSTEM, agent_run, history, user
-from tests.servers import winnow
+from harness.conversations import SYSTEM, agent_run, history, user
+from harness.records import complaint, run, run_json, saved, saved_lines
+from harness.servers import winnow
 
 pytestmark = pytest.mark.usefixtures("offline")
 

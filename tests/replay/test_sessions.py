@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from gateway.replay.files import read_corpus
-from tests.audit.parts import complaint, run, run_json, saved_lines
-from tests.conversations import agent_run, assistant, tool_round, user
-from tests.replay.logs import OUTPUT, Session, claude_code, codex
+from harness.conversations import agent_run, assistant, tool_round, user
+from harness.logs import OUTPUT, Session, claude_code, codex
+from harness.records import complaint, run, run_json, saved_lines
 
 pytestmark = pytest.mark.usefixtures("offline")
 either_agent = pytest.mark.parametrize("log", [claude_code, codex])

@@ -10,10 +10,10 @@ import yaml
 from gateway.config.settings import load_config
 from gateway.errors import ConfigError, Forbidden
 from gateway.proxy.access import Access
-from tests.conversations import FACT, assistant, chat, user
-from tests.server.calls import CLIENT, HELLO, ask, code, post, saved
-from tests.servers import eventually, running_gateway
-from tests.upstreams import chat_upstream, failing
+from harness.calls import CLIENT, HELLO, ask, code, post, saved
+from harness.conversations import FACT, assistant, chat, user
+from harness.servers import eventually, running_gateway
+from harness.upstreams import chat_upstream, failing
 
 ALICE, BOB, ADMIN, HELD, OWN = (f"{name}-0123456789abcdef=" for name in ("a1", "b2", "ad", "he", "ow"))
 ADMIN_PAGES = ["/dashboard", "/dashboard/anything", "/metrics", "/%64ashboard", "//dashboard"]

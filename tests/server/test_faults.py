@@ -14,10 +14,10 @@ import yaml
 from aiohttp import web
 
 from gateway.proxy.calls import Events
-from tests.conversations import QUESTION, chat
-from tests.server.calls import HELLO, ask, code, raw_call, saved, streamed
-from tests.servers import eventually, free_port, running_gateway
-from tests.upstreams import ANSWER, chat_upstream, chunk, event, failing, streaming
+from harness.calls import HELLO, ask, code, raw_call, saved, streamed
+from harness.conversations import QUESTION, chat
+from harness.servers import eventually, free_port, running_gateway
+from harness.upstreams import ANSWER, chat_upstream, chunk, event, failing, streaming
 
 FIRST = chunk({"role": "assistant", "content": "One"})
 LAST = chunk({}, "stop")

@@ -10,11 +10,11 @@ import zstandard
 from aiohttp import web
 
 from gateway.apis import limits
-from tests.conversations import FACT, QUESTION, agent_run, assistant, chat, history, tool_round, user
-from tests.server.calls import CLIENT, HELLO, ask, code, post, saved
-from tests.servers import running_gateway
-from tests.standins import responses
-from tests.upstreams import ANSWER, chat_upstream, chunk, event, failing, streaming
+from harness.calls import CLIENT, HELLO, ask, code, post, saved
+from harness.conversations import FACT, QUESTION, agent_run, assistant, chat, history, tool_round, user
+from harness.servers import running_gateway
+from harness.standins import responses
+from harness.upstreams import ANSWER, chat_upstream, chunk, event, failing, streaming
 
 KEY = "web-0123456789abcdef"
 SIGNED = {"x-winnow-key": KEY}

@@ -13,12 +13,12 @@ from gateway.config.policy import load_policy
 from gateway.engine import Options
 from gateway.models.model import Model
 from gateway.search import estimates, tokens
+from harness.calls import ask, code, post
+from harness.conversations import chat, user
+from harness.largest import SHAPES, accepting, chat_of, encoded, log, peak_memory, tool_results
+from harness.servers import running_gateway
+from harness.upstreams import Received, chat_upstream
 from tests.conftest import need
-from tests.conversations import chat, user
-from tests.server.calls import ask, code, post
-from tests.server.largest import SHAPES, accepting, chat_of, encoded, log, peak_memory, tool_results
-from tests.servers import running_gateway
-from tests.upstreams import Received, chat_upstream
 
 # What docs/production.md says that one request may need, and a worker with it.
 REQUEST_MEMORY = 10**9

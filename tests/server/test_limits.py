@@ -16,10 +16,10 @@ from aiohttp import web
 from gateway.apis import limits
 from gateway.errors import SlowRequest, TooLarge
 from gateway.proxy.incoming import receive_body
-from tests.conversations import SYSTEM, assistant, chat, history, tool_round, user
-from tests.server.calls import HELLO, ask, code, post, saved
-from tests.servers import running_gateway
-from tests.upstreams import chat_upstream
+from harness.calls import HELLO, ask, code, post, saved
+from harness.conversations import SYSTEM, assistant, chat, history, tool_round, user
+from harness.servers import running_gateway
+from harness.upstreams import chat_upstream
 
 OVERFLOW = (400, "context_length_exceeded")
 BAD_BODIES = 10_000

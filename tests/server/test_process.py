@@ -11,10 +11,10 @@ import psutil
 import pytest
 import yaml
 
-from tests.conversations import chat
-from tests.server.calls import ask, saved, streamed
-from tests.servers import eventually, running_gateway, winnow
-from tests.upstreams import chat_upstream, chunk, event, streaming
+from harness.calls import ask, saved, streamed
+from harness.conversations import chat
+from harness.servers import eventually, running_gateway, winnow
+from harness.upstreams import chat_upstream, chunk, event, streaming
 
 
 @pytest.fixture

@@ -15,10 +15,10 @@ from aiohttp import web
 
 from gateway.errors import ConfigError
 from gateway.proxy.reloading import SettingsFiles
-from tests.conversations import chat
-from tests.server.calls import CLIENT, HELLO, ask, code, saved
-from tests.servers import eventually, running_gateway, winnow
-from tests.upstreams import chat_upstream, chunk, event, streaming
+from harness.calls import CLIENT, HELLO, ask, code, saved
+from harness.conversations import chat
+from harness.servers import eventually, running_gateway, winnow
+from harness.upstreams import chat_upstream, chunk, event, streaming
 
 OLD = "old-0123456789abcdef"
 NEW = "new-0123456789abcdef"

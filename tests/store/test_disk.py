@@ -11,7 +11,7 @@ import pytest
 from gateway.state import store as buffered
 from gateway.state.disk import DiskBackend
 from gateway.state.store import BufferedStore
-from tests.servers import eventually
+from harness.servers import eventually
 
 ITEMS = {f"static1:{number}": random.Random(number).randbytes(700) for number in range(300)}
 

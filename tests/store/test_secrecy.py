@@ -14,8 +14,8 @@ from gateway.search.analysis import Analyser
 from gateway.state.disk import DiskBackend
 from gateway.state.memory import Cached, NoStore
 from gateway.state.store import BufferedStore
-from tests.conversations import SYSTEM, assistant, history, user
-from tests.wire.formats import encoded
+from harness.conversations import SYSTEM, assistant, history, user
+from harness.formats import encoded
 
 PASSWORD = "correct-Horse-battery-7391"
 SECRET = user(f"The database password is {PASSWORD}, so please always use that.")

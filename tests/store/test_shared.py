@@ -15,12 +15,12 @@ from gateway.errors import ConfigError
 from gateway.state import store as buffered
 from gateway.state.memory import RecordStore
 from gateway.state.store import open_backend, open_store
+from harness.calls import ask, saved
+from harness.conversations import assistant, chat, user
+from harness.servers import eventually, running_gateway
+from harness.stores import running_redis
+from harness.upstreams import chat_upstream
 from tests.conftest import need_module, need_program
-from tests.conversations import assistant, chat, user
-from tests.server.calls import ask, saved
-from tests.servers import eventually, running_gateway
-from tests.stores import running_redis
-from tests.upstreams import chat_upstream
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from gateway.search.index import Index
 from gateway.search.lexicon import load_lexicon
 from gateway.search.ranker import WEIGHTS, relevance, signals
 from gateway.state.memory import NoStore
-from tests.conversations import FACT, QUESTION, history
+from harness.conversations import FACT, QUESTION, history
 
 
 @pytest.fixture(scope="module")

@@ -13,10 +13,10 @@ from gateway.engine import Options
 from gateway.models.known import Served, known_model
 from gateway.models.model import Bill, Usage
 from gateway.state.ledger import Ledger
-from tests.conversations import assistant, history, user
-from tests.standins.anthropic import Claude, marks_of
-from tests.standins.breakpoints import MARK, BreakpointCache
-from tests.upstreams import Received
+from harness.conversations import assistant, history, user
+from harness.standins.anthropic import Claude, marks_of
+from harness.standins.breakpoints import MARK, BreakpointCache
+from harness.upstreams import Received
 
 MINUTE = 60
 HOUR = 3600

@@ -9,9 +9,9 @@ from aiohttp import web
 
 from gateway.models.catalog import Catalog
 from gateway.proxy.transports.dispatch import Upstreams
-from tests.conversations import assistant, chat, user
-from tests.servers import free_port, running_gateway, serving
-from tests.upstreams import answering, chat_upstream, failing
+from harness.conversations import assistant, chat, user
+from harness.servers import free_port, running_gateway, serving
+from harness.upstreams import answering, chat_upstream, failing
 
 WINDOW = 4000
 STATED = f"This model's maximum context length is {WINDOW} tokens."

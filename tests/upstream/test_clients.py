@@ -11,12 +11,12 @@ import pytest
 from langchain_core.messages import ToolMessage
 from langchain_openai import ChatOpenAI
 
+from harness.conversations import FACT, chat
+from harness.servers import running_gateway
+from harness.standins.chat import tool_calling_upstream
+from harness.standins.gemini import ARGUMENTS
+from harness.upstreams import ANSWER
 from tests.conftest import need_program
-from tests.conversations import FACT, chat
-from tests.servers import running_gateway
-from tests.standins.chat import tool_calling_upstream
-from tests.standins.gemini import ARGUMENTS
-from tests.upstreams import ANSWER
 
 BUDGET = 2000
 LONG = chat(80)

@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from gateway.config.files import SHIPPED
-from tests.conversations import user
-from tests.servers import running_gateway
-from tests.upstreams import ANSWER, chat_upstream, failing
+from harness.conversations import user
+from harness.servers import running_gateway
+from harness.upstreams import ANSWER, chat_upstream, failing
 
 HELD = "the-gateways-own-key"
 

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from gateway.proxy.listing import list_models
 from gateway.proxy.transports.http import HttpUpstream
-from tests.servers import free_port, running_gateway, serving
+from harness.servers import free_port, running_gateway, serving
 
 
 @contextmanager

@@ -5,10 +5,10 @@ import openai
 import pytest
 
 from gateway.search.passages import GAP
+from harness.conversations import FACT, QUESTION, SYSTEM, assistant, history, user
+from harness.ollama import MODEL, recorded, running_ollama
+from harness.servers import running_gateway
 from tests.conftest import need_program
-from tests.conversations import FACT, QUESTION, SYSTEM, assistant, history, user
-from tests.ollama import MODEL, recorded, running_ollama
-from tests.servers import running_gateway
 
 SMALL = 512
 LONG = [SYSTEM, user(FACT), assistant("Noted."), *history(100), user(QUESTION)]

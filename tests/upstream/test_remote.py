@@ -9,7 +9,7 @@ from gateway.proxy.transports.dispatch import remote_models
 from gateway.search.summaries import Abstracts
 from gateway.search.tokens import count
 from gateway.state.memory import NoStore
-from tests.upstreams import answering, chat_upstream, failing
+from harness.upstreams import answering, chat_upstream, failing
 
 
 async def embeddings(request):

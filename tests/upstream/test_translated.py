@@ -13,14 +13,14 @@ import openai
 import pytest
 from aiohttp import web
 
-from tests.conversations import FACT, SYSTEM, agent_run, assistant, chat, history, user
-from tests.servers import eventually, free_port, running_gateway
-from tests.standins import anthropic as claude
-from tests.standins.bedrock import ACCESS_KEY, bedrock_upstream
-from tests.standins.chat import check_azure, check_mistral, tool_calling_upstream
-from tests.standins.gemini import ARGUMENTS, SIGNATURE, gemini_upstream
-from tests.standins.responses import responses_upstream
-from tests.upstreams import ANSWER, chat_upstream, failing, streaming
+from harness.conversations import FACT, SYSTEM, agent_run, assistant, chat, history, user
+from harness.servers import eventually, free_port, running_gateway
+from harness.standins import anthropic as claude
+from harness.standins.bedrock import ACCESS_KEY, bedrock_upstream
+from harness.standins.chat import check_azure, check_mistral, tool_calling_upstream
+from harness.standins.gemini import ARGUMENTS, SIGNATURE, gemini_upstream
+from harness.standins.responses import responses_upstream
+from harness.upstreams import ANSWER, chat_upstream, failing, streaming
 
 KEY, HELD, AMBIENT = "the-callers-key", "the-gateways-own-key", "a-key-in-the-environment"
 MODELS = {

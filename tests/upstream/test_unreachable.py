@@ -14,9 +14,9 @@ from gateway.errors import UpstreamError, UpstreamTimeout
 from gateway.proxy.transports import http
 from gateway.proxy.transports.base import Outbound
 from gateway.proxy.transports.dispatch import Upstreams
-from tests.conversations import user
-from tests.servers import free_port, running_gateway, serving
-from tests.upstreams import chat_upstream
+from harness.conversations import user
+from harness.servers import free_port, running_gateway, serving
+from harness.upstreams import chat_upstream
 
 DIRECT = {}
 TRANSLATED = {"provider": "mistral"}

@@ -7,8 +7,8 @@ from itertools import count
 import pytest
 import yaml
 
+from harness.upstreams import answering, chat_upstream, text_of
 from tests.replay.conftest import user_home
-from tests.upstreams import answering, chat_upstream, text_of
 
 __all__ = ["user_home"]
 

@@ -9,8 +9,8 @@ from gateway.replay.chats import read_snapshot
 from gateway.verify.client import Answer
 from gateway.verify.judging import compare, conclude, difference, read_judgements, share
 from gateway.verify.requests import resendable
-from tests.conversations import assistant, user
-from tests.standins.anthropic import text, thought, tool_use
+from harness.conversations import assistant, user
+from harness.standins.anthropic import text, thought, tool_use
 
 
 def answer(words="", *calls):

@@ -2,13 +2,13 @@ import json
 
 import pytest
 
-from tests.audit.parts import ask, complaint, run, run_json, saved, saved_lines
-from tests.conversations import SYSTEM, agent_run, assistant, history, user
-from tests.replay.logs import Session, claude_code, codex
-from tests.servers import running_gateway
-from tests.standins.anthropic import claude_upstream
-from tests.standins.responses import responses_upstream
-from tests.upstreams import answering, failing
+from harness.conversations import SYSTEM, agent_run, assistant, history, user
+from harness.logs import Session, claude_code, codex
+from harness.records import ask, complaint, run, run_json, saved, saved_lines
+from harness.servers import running_gateway
+from harness.standins.anthropic import claude_upstream
+from harness.standins.responses import responses_upstream
+from harness.upstreams import answering, failing
 
 pytestmark = pytest.mark.usefixtures("routes")
 

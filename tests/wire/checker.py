@@ -8,8 +8,8 @@ from itertools import pairwise
 from gateway.policies.notes import without_notes
 from gateway.search.passages import GAP, NOTICE
 from gateway.search.tokens import encoding
-from tests.standins import anthropic, responses
-from tests.wire.formats import read_back
+from harness.formats import read_back
+from harness.standins import anthropic, responses
 from tests.wire.generated import INJECTION
 
 _NATIVE = {"messages": anthropic.check, "responses": responses.check}

@@ -9,7 +9,7 @@ from gateway.config.policy import load_policy
 from gateway.conversation import Rewrite
 from gateway.models.model import Model
 from gateway.pruner import Options, Pruned
-from tests.wire.formats import APIS, encoded
+from harness.formats import APIS, encoded
 
 PRUNING = ["auto", "dycp", "acm", "recent"]
 

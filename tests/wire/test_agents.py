@@ -7,11 +7,11 @@ import pytest
 
 from gateway.errors import ContextOverflow, InvalidRequest
 from gateway.models.model import Model, PromptCache
-from tests.conversations import SYSTEM, agent_run, assistant, history, tool_round, user
-from tests.standins import anthropic, responses
-from tests.standins.anthropic import Claude, Refusal, text, tool_use
+from harness.conversations import SYSTEM, agent_run, assistant, history, tool_round, user
+from harness.formats import APIS, TOOL, as_api, encoded
+from harness.standins import anthropic, responses
+from harness.standins.anthropic import Claude, Refusal, text, tool_use
 from tests.wire.checker import faults, uncuttable
-from tests.wire.formats import APIS, TOOL, as_api, encoded
 from tests.wire.forwarding import PRUNING, forward
 from tests.wire.generated import requests
 

@@ -11,9 +11,9 @@ from gateway.apis.fields import MAX_MESSAGES
 from gateway.conversation import Edit, Rewrite
 from gateway.errors import ContextOverflow, InvalidRequest
 from gateway.models.model import Model, PromptCache
-from tests.conversations import SYSTEM, agent_run, history, tool_round, user
-from tests.upstreams import chunk
-from tests.wire.formats import APIS, TOOL, as_api, encoded
+from harness.conversations import SYSTEM, agent_run, history, tool_round, user
+from harness.formats import APIS, TOOL, as_api, encoded
+from harness.upstreams import chunk
 from tests.wire.forwarding import forward
 from tests.wire.generated import requests
 

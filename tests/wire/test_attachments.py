@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from gateway.apis import attachments
-from tests.conversations import user
-from tests.wire.formats import APIS, as_api, encoded
+from harness.conversations import user
+from harness.formats import APIS, as_api, encoded
 from tests.wire.generated import b64, image, png, wav
 
 

@@ -7,10 +7,10 @@ import pytest
 
 from gateway.apis.base import OPENAI
 from gateway.conversation import Edit
-from tests.conversations import SYSTEM, agent_run, assistant, history, user
-from tests.standins import anthropic, responses
-from tests.standins.anthropic import blocks_of, text
-from tests.wire.formats import APIS, TOOL, as_api, encoded
+from harness.conversations import SYSTEM, agent_run, assistant, history, user
+from harness.formats import APIS, TOOL, as_api, encoded
+from harness.standins import anthropic, responses
+from harness.standins.anthropic import blocks_of, text
 from tests.wire.forwarding import rewritten
 
 SHORT, LONG = {"type": "ephemeral"}, {"type": "ephemeral", "ttl": "1h"}

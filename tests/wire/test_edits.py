@@ -6,10 +6,10 @@ from itertools import product
 import pytest
 
 from gateway.conversation import Edit
-from tests.conversations import SYSTEM, assistant, tool_round, user
-from tests.standins import anthropic, responses
-from tests.standins.anthropic import text
-from tests.wire.formats import APIS, as_api, encoded, read_back
+from harness.conversations import SYSTEM, assistant, tool_round, user
+from harness.formats import APIS, as_api, encoded, read_back
+from harness.standins import anthropic, responses
+from harness.standins.anthropic import text
 from tests.wire.forwarding import rewritten
 from tests.wire.generated import image, png
 

@@ -7,9 +7,9 @@ from gateway.apis.base import Progress
 from gateway.conversation import Edit
 from gateway.errors import ContextOverflow, InvalidRequest, Unauthorised, UnknownModel, UpstreamError
 from gateway.jsonio import loads
-from tests.conversations import assistant, history, user
-from tests.standins.anthropic import event, text, tool_use
-from tests.wire.formats import encoded
+from harness.conversations import assistant, history, user
+from harness.formats import encoded
+from harness.standins.anthropic import event, text, tool_use
 from tests.wire.forwarding import PRUNING, forward, rewritten, shape
 
 

@@ -8,10 +8,10 @@ from gateway.apis import RESPONSES
 from gateway.apis.base import Progress
 from gateway.apis.responses import response_id
 from gateway.conversation import Edit
-from tests.conversations import assistant, history, user
-from tests.standins import responses
-from tests.standins.responses import called, event, reasoned, said
-from tests.wire.formats import encoded
+from harness.conversations import assistant, history, user
+from harness.formats import encoded
+from harness.standins import responses
+from harness.standins.responses import called, event, reasoned, said
 from tests.wire.forwarding import PRUNING, forward, rewritten, shape
 from tests.wire.generated import png
 

@@ -6,9 +6,9 @@ import pytest
 
 from gateway.conversation import Edit, Rewrite
 from gateway.models.model import Model, PromptCache
-from tests.conversations import assistant, history, user
-from tests.standins.anthropic import BINDING_BETA, text
-from tests.wire.formats import APIS, encoded
+from harness.conversations import assistant, history, user
+from harness.formats import APIS, encoded
+from harness.standins.anthropic import BINDING_BETA, text
 from tests.wire.forwarding import forward, rewritten
 
 THOUGHT = {"type": "thinking", "thinking": "Let me see.", "signature": "c2ln"}

@@ -12,9 +12,9 @@ from gateway.errors import ContextOverflow
 from gateway.models.model import Model, PromptCache
 from gateway.pruner import Pruner
 from gateway.state.memory import NoStore
-from tests.conversations import SYSTEM, agent_run, assistant, chat, tool_round, user
+from harness.conversations import SYSTEM, agent_run, assistant, chat, tool_round, user
+from harness.formats import APIS, TOOL, as_api, read_back
 from tests.wire.checker import faults, tokens, uncuttable
-from tests.wire.formats import APIS, TOOL, as_api, read_back
 from tests.wire.forwarding import PRUNING, forward, shape
 from tests.wire.generated import INJECTION, ODD_TEXTS, requests
 

@@ -13,11 +13,22 @@ import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
-from bench.sandbox import KEY, Sandbox
-from bench.scenario import ERRAND, FINDING, LAST_TASK, MODULES, NEW_LINE, OLD_LINE, RATES, SUMMARY, TASKS, write_project
 from bench.yardstick.sessions import strings
-from tests.standins import anthropic, responses
-from tests.upstreams import chat_upstream
+from harness.sandbox import KEY, Sandbox
+from harness.scenario import (
+    ERRAND,
+    FINDING,
+    LAST_TASK,
+    MODULES,
+    NEW_LINE,
+    OLD_LINE,
+    RATES,
+    SUMMARY,
+    TASKS,
+    write_project,
+)
+from harness.standins import anthropic, responses
+from harness.upstreams import chat_upstream
 
 PRICE = {"input": 1, "cache_read": 0.1, "cache_write": 1.25}
 BUDGET = 90_000

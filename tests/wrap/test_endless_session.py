@@ -3,12 +3,12 @@
 import httpx
 import pytest
 
-from bench.scenario import module
 from gateway.search.tokens import count
-from tests.conversations import SYSTEM, assistant, tool_round, user
-from tests.servers import running_gateway
-from tests.standins.anthropic import claude_upstream
-from tests.wire.formats import TOOL, as_api
+from harness.conversations import SYSTEM, assistant, tool_round, user
+from harness.formats import TOOL, as_api
+from harness.scenario import module
+from harness.servers import running_gateway
+from harness.standins.anthropic import claude_upstream
 from tests.wrap.sessions import PRICE, text_of
 
 WINDOW = 200_000

@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from gateway.config.files import SHIPPED
-from tests.conversations import QUESTION, chat
-from tests.servers import eventually, is_listening, winnow
-from tests.upstreams import ANSWER, chat_upstream
+from harness.conversations import QUESTION, chat
+from harness.servers import eventually, is_listening, winnow
+from harness.upstreams import ANSWER, chat_upstream
 
 ASKING = """
 import json, os, sys, urllib.request

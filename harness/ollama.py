@@ -10,7 +10,7 @@ import httpx
 from aiohttp import web
 from huggingface_hub import snapshot_download
 
-from tests.servers import eventually, free_port, serving
+from harness.servers import eventually, free_port, serving
 
 MODEL = "smollm2"
 _WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct"

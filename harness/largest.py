@@ -8,7 +8,7 @@ from aiohttp import web
 
 from gateway.apis.fields import MAX_MESSAGES
 from gateway.apis.limits import MAX_BODY, MAX_TEXT, MAX_VALUES
-from tests.conversations import SYSTEM, assistant, history, tool_round, user
+from harness.conversations import SYSTEM, assistant, history, tool_round, user
 
 NEARLY = 0.98
 

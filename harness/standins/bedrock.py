@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 from aiohttp import web
 
-from tests.standins.anthropic import Claude, Refusal, events_of, require, text, tool_use
-from tests.upstreams import chat_upstream, streaming
+from harness.standins.anthropic import Claude, Refusal, events_of, require, text, tool_use
+from harness.upstreams import chat_upstream, streaming
 
 ACCESS_KEY = "AKIAFAKEFAKEFAKEFAKE"
 

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from gateway.conversation import clean
 from gateway.search.tokens import count
-from tests.servers import serving
+from harness.servers import serving
 
 ANSWER = "Here is the answer."
 

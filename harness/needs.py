@@ -2,7 +2,7 @@
 
 import itertools
 
-from tests.conversations import SYSTEM, assistant, history, user
+from harness.conversations import SYSTEM, assistant, history, user
 
 NEEDED = "Xylo quartz 4471 zebra."
 NUMBER = 42

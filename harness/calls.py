@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from tests.conversations import user
+from harness.conversations import user
 
 HELLO = [user("Hello.")]
 # Making a client loads the system's certificates, which takes longer than a request.

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from itertools import accumulate
 
 from gateway.search.tokens import count
-from tests.upstreams import text_of
+from harness.upstreams import text_of
 
 START = 1.8e9
 OUTPUT = 200

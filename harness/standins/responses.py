@@ -9,9 +9,9 @@ from aiohttp import web
 
 from gateway.conversation import clean
 from gateway.search.tokens import count
-from tests.standins.anthropic import Refusal, require
-from tests.standins.breakpoints import MARK, BreakpointCache, check_mark, parts_of
-from tests.upstreams import ANSWER, chat_upstream, failing, streaming
+from harness.standins.anthropic import Refusal, require
+from harness.standins.breakpoints import MARK, BreakpointCache, check_mark, parts_of
+from harness.upstreams import ANSWER, chat_upstream, failing, streaming
 
 
 def said(words):

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from gateway.conversation import clean
 from gateway.search.tokens import count
-from tests.upstreams import ANSWER, chat_upstream, streaming
+from harness.upstreams import ANSWER, chat_upstream, streaming
 
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
 THINKING = ("thinking", "redacted_thinking")

@@ -1,4 +1,4 @@
-"""Records, files and commands for the audit's tests."""
+"""Records, files and commands for the audit's tests and benchmark."""
 
 import json
 import secrets

@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass, field
 
 from gateway.apis import WIRES
-from tests.standins.anthropic import blocks_of, text, tool_use
+from harness.standins.anthropic import blocks_of, text, tool_use
 
 APIS = {wire.name: wire for wire in WIRES}
 TOOL = {

@@ -9,7 +9,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 
-from tests.servers import eventually, free_port, is_listening
+from harness.servers import eventually, free_port, is_listening
 
 
 class RedisServer:

@@ -6,10 +6,10 @@ from itertools import pairwise
 
 from aiohttp import web
 
-from tests.standins.anthropic import Refusal, require
-from tests.standins.breakpoints import MARK, BreakpointCache, check_mark, has_breakpoints, parts_of
-from tests.standins.gemini import ARGUMENTS
-from tests.upstreams import ANSWER, chat_upstream, chunk, event, failing, streaming
+from harness.standins.anthropic import Refusal, require
+from harness.standins.breakpoints import MARK, BreakpointCache, check_mark, has_breakpoints, parts_of
+from harness.standins.gemini import ARGUMENTS
+from harness.upstreams import ANSWER, chat_upstream, chunk, event, failing, streaming
 
 _MISTRAL_FIELDS = {"model", "messages", "stream", "temperature", "top_p", "max_tokens", "tools", "tool_choice", "stop"}
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from aiohttp import web
 
 from gateway.search.tokens import count
-from tests.standins.anthropic import Refusal, require
-from tests.upstreams import ANSWER, chat_upstream, event, streaming
+from harness.standins.anthropic import Refusal, require
+from harness.upstreams import ANSWER, chat_upstream, event, streaming
 
 SIGNATURE = "c2lnbmVkIHRob3VnaHQ="
 ARGUMENTS = {"city": "Delft"}

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 
-from tests.standins.anthropic import require
+from harness.standins.anthropic import require
 
 MARK = "prompt_cache_breakpoint"
 MOST_WRITTEN = 4
