@@ -168,7 +168,7 @@ def _recall(context: Context, draft: Draft, held: Plan, hidden: Mask) -> bool:
     outlined = sum(note.tokens for note in held.notes if note.kind == "outline")
     lists_every_turn = any(note.labelled for note in held.notes if note.kind == "outline")
     within = recall_allowance(context, allowance(context, lists_every_turn) - outlined, care)
-    groups = list(ranked(context, hidden, within, care, held=True))
+    groups = ranked(context, hidden, within, care, held=True)
     if within > draft.room and context.conversation.size(chain.from_iterable(groups)) > draft.room:
         return False
     draft.recall(groups, within, in_place=False)

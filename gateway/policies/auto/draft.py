@@ -104,25 +104,30 @@ class Draft:
         fresh = [index for index in indexes if index not in self._selection and index not in self._quoted]
         self._list(self._labelled, fresh, notes.labels(self._conversation, fresh), None)
 
-    def recall(self, groups: Iterable[Sequence[int]], within: int, in_place: bool) -> None:
+    def recall(self, groups: Sequence[Sequence[int]], within: int, in_place: bool) -> None:
         """Brings each group back beside the question, if it fits. Its long messages but the first are only labelled.
 
         What cannot be quoted comes back only `in_place`, which changes the prefix.
         """
         floor = max(0, self.room - within) + notes.RECALL_FRAME
         sizes = self._conversation.tokens
-        for first, *others in groups:
+        costs = self._quotation_costs([index for group in groups for index in group if self._may_be_quoted(index)])
+        for group in groups:
+            first = group[0]
+            whole = [index for index in group if index == first or sizes[index] <= LONG_MESSAGE]
+            quotable = [index for index in whole if index in costs]
             room = self.room - floor
-            whole = [first, *(index for index in others if sizes[index] <= LONG_MESSAGE)]
-            if not all(map(self._may_be_quoted, whole)):
+            if len(quotable) < len(whole):
                 if in_place and self.restore(first, "recalled", room):
-                    self._bring_back(list(filter(self._may_be_quoted, whole)), self.room - floor)
-            elif self._bring_back(whole, room) or self._bring_back_passages(first, min(room, within // 2)):
-                self._label_beside([index for index in others if sizes[index] > LONG_MESSAGE], self.room - floor)
+                    self._bring_back(quotable, costs, self.room - floor)
+                continue
+            is_back = self._bring_back(whole, costs, room) or self._bring_back_passages(first, min(room, within // 2))
+            if is_back and len(whole) < len(group):
+                self._label_beside([index for index in group if index not in whole], self.room - floor)
 
     def recall_words(self, index: int) -> bool:
         """Quotes a user's or an assistant's message beside the question, with its calls, if that fits."""
-        return self._bring_back([index], self.room - notes.RECALL_FRAME)
+        return self._bring_back([index], self._quotation_costs([index]), self.room - notes.RECALL_FRAME)
 
     def bring_back(self, index: int) -> bool:
         """Has a message arrive whole with no change to a held outline, if that can be done."""
@@ -163,14 +168,17 @@ class Draft:
                 room -= tokens
                 self._beside += tokens
 
-    def _bring_back(self, indexes: Sequence[int], room: int) -> bool:
-        fresh = [index for index in indexes if index not in self._recalled and index not in self._selection]
-        if self._conversation.size(fresh) > room:
+    def _quotation_costs(self, indexes: list[int]) -> dict[int, int]:
+        wordings = notes.quotations(self._conversation, indexes)
+        return dict(zip(indexes, map(notes.entry_tokens, indexes, wordings), strict=True))
+
+    def _bring_back(self, indexes: Sequence[int], costs: Mapping[int, int], room: int) -> bool:
+        fresh = {index: costs[index] for index in indexes if index not in self._recalled}
+        tokens = sum(fresh.values())
+        if tokens > room:
             return False
-        wordings = notes.quotations(self._conversation, fresh)
-        if sum(map(notes.entry_tokens, fresh, wordings)) > room:
-            return False
-        self._list(self._recalled, fresh, wordings, None)
+        self._recalled |= fresh
+        self._beside += tokens
         return True
 
     def _bring_back_passages(self, index: int, room: int) -> bool:

@@ -1,7 +1,5 @@
 """Which of the messages that the model cannot see in full are wanted: by the question, or by the model itself."""
 
-from collections.abc import Iterator
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,6 +15,7 @@ from gateway.search.ranker import LONG_MESSAGE
 _LABEL = 20
 # So many turns by rank come before the long messages.
 _FIRST_TURNS = 3
+_MOST_FITTING = 200
 
 
 def need(words: str) -> float:
@@ -33,7 +32,7 @@ def recall_allowance(context: Context, usual: int, care: float) -> int:
     return int(max(usual, tuning.LEAST_RECALL) * care * (tuning.SUMMARY_FACTOR if is_summary else 1))
 
 
-def ranked(context: Context, hidden: Mask, allowance: int, care: float, held: bool) -> Iterator[list[int]]:
+def ranked(context: Context, hidden: Mask, allowance: int, care: float, held: bool) -> list[list[int]]:
     """Groups of `hidden` messages, most needed first: whole turns, so that a question comes with its answer.
 
     A long message leads its own group. Elsewhere it is there to be labelled.
@@ -49,15 +48,12 @@ def ranked(context: Context, hidden: Mask, allowance: int, care: float, held: bo
     def members(turn: int) -> list[int]:
         return [index for index in range(bounds[turn], bounds[turn + 1]) if is_hidden[index]]
 
-    def with_short_first(turn: int) -> list[int]:
-        return sorted(members(turn), key=conversation.tokens.__getitem__)
-
-    yield from map(with_short_first, turns[:_FIRST_TURNS])
+    by_rank = [sorted(members(turn), key=conversation.tokens.__getitem__) for turn in turns]
     # The ranking favours the user's words, so a reply whose question is in view goes by its fit at a smaller size.
     is_long = sizes > np.where(np.roll(hidden, 1), LONG_MESSAGE, tuning.SHORT_REPLY)
-    for index in _fitting(context, hidden & is_long, care, held):
-        yield [index, *(other for other in members(turn_of[index]) if other != index)]
-    yield from map(with_short_first, turns[_FIRST_TURNS:])
+    fitting = _fitting(context, hidden & is_long, care, held)[:_MOST_FITTING]
+    long = [[index, *(other for other in members(turn_of[index]) if other != index)] for index in fitting]
+    return [*by_rank[:_FIRST_TURNS], *long, *by_rank[_FIRST_TURNS:]]
 
 
 def _opens_a_turn(context: Context, sizes: NDArray[np.intp]) -> Mask:
