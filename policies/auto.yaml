@@ -1,2 +1,2 @@
-# A steady prefix of recent turns and a summary, with what this question needs recalled at the end.
+# Abridges old replies and tool results under their numbers, recalls what each question needs, and lets the model ask.
 algorithm: auto

@@ -24,7 +24,7 @@ _INVITATION = (
     "<{tag}>words to search for</{tag}>, and it will be shown to you."
 )
 _NO_INVITATION = "That text is missing for good. If you need it, do not guess: get it again, or say that you lack it."
-_RECALL_OPENING = "Quoted from earlier, as background:"
+_RECALL_OPENING = "Old messages that may bear on this one, as background:"
 _WITHDRAWAL = (
     "For this reply you cannot ask for abridged text. Answer with what you can see, and say so if something is "
     "missing. Do not mention or repeat these notes."
@@ -34,7 +34,7 @@ _SUMMARY_OPENING = "Older messages of this conversation were left out. Notes on 
 # The most tokens that each of these adds. A test holds them to their texts.
 NOTE_FRAME = 12
 EXPLANATION_TOKENS = 104
-RECALL_FRAME = 20
+RECALL_FRAME = 24
 WITHDRAWAL_TOKENS = 48
 SUMMARY_FRAME = 36
 RANGE_TOKENS = 10

@@ -87,11 +87,14 @@ class Cut:
             if plan and plan.tokens <= context.limit:
                 return plan
         room = context.limit - self._required.tokens
-        limit = context.limit - (int(tuning.HEADROOM * room) if held else 0) - _FRAMES
+        explains = room >= tuning.ROOM_TO_EXPLAIN
+        limit = context.limit - (_FRAMES if explains else notes.NOTE_FRAME + notes.RANGE_TOKENS)
+        if held:
+            limit -= int(tuning.HEADROOM * room)
         for _ in range(_ATTEMPTS):
             if limit < self._required.tokens:
                 break
-            plan = self._within(limit, reason)
+            plan = self._within(limit).plan(reason, self._tag, explains)
             if plan.tokens <= context.limit:
                 return plan
             # Ranges and frames grow with what is chosen, so the room for that shrinks in proportion.
@@ -121,7 +124,7 @@ class Cut:
         self._recall(draft, self.recall_tokens, in_place=not start)
         return draft.plan(reason, self._tag)
 
-    def _within(self, limit: int, reason: str) -> Plan:
+    def _within(self, limit: int) -> Draft:
         """Under a tight limit. What comes first here is the last to go."""
         context = self._context
         messages = self.messages
@@ -161,7 +164,7 @@ class Cut:
         draft.show(filter(self._stubs.__contains__, unabridged), "in use", draft.room - for_labels)
         if lists_every_turn:
             draft.label(list(range(len(messages.kinds)))[::-1])
-        return draft.plan(reason, self._tag)
+        return draft
 
     def _bare(self, reason: str) -> Plan:
         """What every policy keeps, and the ranges of the rest. Even those give way before the newest messages do."""

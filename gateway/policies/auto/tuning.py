@@ -95,6 +95,8 @@ PAYBACK = 10
 REVIEW_EVERY = 1000
 # When the limit forces a cut of a cached conversation, this share of the room is left for the turns to come.
 HEADROOM = 0.15
+# With less room than this, the explanation and the invitation would take a fifth of it, and only ranges are marked.
+ROOM_TO_EXPLAIN = 500
 
 # Care multiplies what is kept. It rises by this much where the model cannot ask, and for each time that it has asked.
 CARE_STEP = 0.5
