@@ -19,7 +19,7 @@ TELLING_LINE = 20
 # The outline.
 
 # Outline and recall share this much of the history, or the least allowance if that is more.
-OUTLINE_SHARE = 0.24
+OUTLINE_SHARE = 0.23
 LEAST_ALLOWANCE = 4000
 # A user who types more than this share of the prose is talking to an equal, and cannot be listed in full. The share is
 # 0.12 to 0.16 in LongMemEval, and about 0.5 in LoCoMo.
@@ -40,7 +40,7 @@ STANDING_SHARE = 0.12
 # Recall.
 
 # It gets this much, however much the outline takes (LongMemEval).
-LEAST_RECALL = 2500
+LEAST_RECALL = 1800
 # About what a question recalls into a held outline, when it recalls at all.
 USUAL_RECALL = 1000
 # A reply this many times longer or shorter than the message before it is an answer or an acknowledgement.
@@ -53,7 +53,7 @@ HELD_WORTH = 2e-5
 STATEMENT_NEED = 0.02
 # A long message's fit is its coverage of the question plus its match, each as a share of the best message's. These
 # are the least fits that bring it back (LongMemEval, situations).
-FIT = 0.9
+FIT = 1.0
 HELD_FIT = 1.8
 RECALLING_FIT = 1.3
 # A request for a summary of some subject may recall this many times as much.
