@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast, overload
@@ -11,19 +11,21 @@ from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast, overload
 from pydantic import BaseModel
 
 from gateway import jsonio
-from gateway.apis.base import Json, Progress, Request
-from gateway.apis.fields import event_data
-from gateway.asking import AskLoop
+from gateway.apis.base import Json, Progress, Request, Wire
+from gateway.apis.fields import counted, event_data
+from gateway.apis.stitchers import stitcher_for
 from gateway.config.files import SHIPPED, parse_tokens
 from gateway.config.policy import Policy, load_policy
 from gateway.config.routes import Route, Target, resolve
 from gateway.config.settings import home, load_config, read_routes
-from gateway.conversation import digest
+from gateway.conversation import Ask, clean, digest
 from gateway.engine import Engine, Options, Pruned
 from gateway.models.known import known_model
 from gateway.models.model import Bill, Model
+from gateway.policies.auto import MOST_ASKS
 from gateway.sdk import Result, as_json, parse_body, result_of, usage_of
 from gateway.search.interfaces import RemoteModels
+from gateway.search.tokens import count
 from gateway.state.store import Store, open_store
 
 __all__ = ["Options", "Pruned", "Pruner", "Result", "prune"]
@@ -31,6 +33,42 @@ __all__ = ["Options", "Pruned", "Pruner", "Result", "prune"]
 Reply = TypeVar("Reply")
 
 _MOST_MODELS = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Discarded:
+    """A call that ended in an ask."""
+
+    ask: Ask
+    tokens: int
+    """Of its output."""
+    cost: float
+    """Dollars for that output, or 0 where the price is unknown."""
+
+
+class AskLoop:
+    """The calls of one request. `begin` each, pass its reply through `stitcher`, and `discard` it if it asked."""
+
+    def __init__(self, wire: Wire) -> None:
+        self.stitcher = stitcher_for(wire)
+        self.discarded: list[Discarded] = []
+        self._tag = ""
+
+    def begin(self, pruned: Pruned) -> None:
+        plan = pruned.plan
+        invited = bool(plan.tag) and not plan.withdrawn
+        # Once a request has had an invitation, its tag is removed from every later call's reply too.
+        self._tag = plan.tag or self._tag
+        self.stitcher.begin(self._tag, may_ask=invited and len(self.discarded) < MOST_ASKS)
+
+    def discard(self, pruned: Pruned, ask: Ask, progress: Progress) -> None:
+        model = pruned.options.model
+        reported = progress.usage.reported if progress.usage else {}
+        tokens = counted(reported, "completion_tokens") or counted(reported, "output_tokens") or 0
+        if not (tokens and progress.ended):
+            # A call that is cancelled has reported no output, or only its first token.
+            tokens = max(tokens, round(count(clean(self.stitcher.output)) * model.scale))
+        self.discarded.append(Discarded(ask, tokens, tokens * (model.output_price or 0) / 1e6))
 
 
 class CallOptions(TypedDict, total=False):

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from gateway.apis.fields import MAX_MESSAGES
-from gateway.apis.limits import MAX_BODY, MAX_TEXT, MAX_VALUES
+from gateway.apis.fields import MAX_BODY, MAX_MESSAGES, MAX_TEXT, MAX_VALUES
 from harness.conversations import SYSTEM, assistant, history, tool_round, user
 
 NEARLY = 0.98

@@ -14,6 +14,8 @@ Json = dict[str, Any]
 ANTHROPIC: MarkField = "cache_control"
 OPENAI: MarkField = "prompt_cache_breakpoint"
 MARK_FIELDS = (ANTHROPIC, OPENAI)
+# The types of the parts that hold Claude's signed thinking.
+THINKING = ("thinking", "redacted_thinking")
 
 
 @dataclass(frozen=True, slots=True)

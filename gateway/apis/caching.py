@@ -3,9 +3,8 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 
-from gateway.apis.base import ANTHROPIC, MARK_FIELDS, OPENAI, Json, Mark, Marks, Request, WireMessage
+from gateway.apis.base import ANTHROPIC, MARK_FIELDS, OPENAI, THINKING, Json, Mark, Marks, Request, WireMessage
 from gateway.apis.fields import field
-from gateway.apis.thinking import BLOCKS as THINKING
 from gateway.conversation import MarkField, Rewrite
 from gateway.jsonio import Fields
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from gateway import jsonio
-from gateway.apis import thinking
 from gateway.apis.base import ANTHROPIC, MARK_FIELDS, Json, Mark, Progress, Request, Wire, WireMessage
 from gateway.apis.caching import marked, marks_of
 from gateway.apis.content import REMEMBERED, MessageBuilder
@@ -27,7 +26,14 @@ from gateway.apis.fields import (
     setting,
 )
 from gateway.apis.parsing import read_request
-from gateway.apis.rendering import WireEdit, edited, parts, rendered
+from gateway.apis.rendering import (
+    WireEdit,
+    edited,
+    mend_thinking,
+    parts,
+    rendered,
+    without_thinking,
+)
 from gateway.conversation import MarkField, Rewrite, Role
 from gateway.errors import WinnowError
 from gateway.models.model import Usage
@@ -68,7 +74,7 @@ class Chat(Wire):
     def mend(self, request: Request, rewrite: Rewrite | None, refusal: bytes) -> Request | None:
         if request.hides_usage and rewrite and b"stream_options" in refusal:
             return replace(request, hides_usage=False)
-        return thinking.mend(request, rewrite, refusal)
+        return mend_thinking(request, rewrite, refusal)
 
     def usage(self, reply: bytes) -> Usage | None:
         return read_usage(reply_data(reply), "prompt_tokens")
@@ -181,7 +187,7 @@ def _edited(message: WireMessage, edit: WireEdit) -> bytes:
     if edit.strip_thinking:
         value.pop("thinking_blocks", None)
         if isinstance(value.get("content"), list):
-            value["content"] = thinking.stripped(value["content"]) or ""
+            value["content"] = without_thinking(value["content"]) or ""
     if edit.changes_text:
         value["content"] = edited(value.get("content"), edit, is_result=is_result)
     if edit.mark:

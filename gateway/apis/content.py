@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 
 from gateway import jsonio
 from gateway.apis import attachments
-from gateway.apis.base import MARK_FIELDS, Json, Mark, WireMessage
+from gateway.apis.base import MARK_FIELDS, THINKING, Json, Mark, WireMessage
 from gateway.apis.caching import marks_of
 from gateway.apis.fields import expect, optional
-from gateway.apis.thinking import BLOCKS as THINKING
 from gateway.conversation import Attachment, Call, Role
 from gateway.state.memory import Allowance
 

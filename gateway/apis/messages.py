@@ -7,7 +7,6 @@ from itertools import chain, groupby
 from typing import Any, cast
 
 from gateway import jsonio
-from gateway.apis import thinking
 from gateway.apis.base import Json, Progress, Request, Wire, WireMessage
 from gateway.apis.caching import marked, marks_of
 from gateway.apis.content import REMEMBERED, MessageBuilder, typed
@@ -26,7 +25,16 @@ from gateway.apis.fields import (
     reply_data,
 )
 from gateway.apis.parsing import read_request
-from gateway.apis.rendering import WireEdit, edited, parts, rendered
+from gateway.apis.rendering import (
+    THINKING_BETA,
+    WireEdit,
+    edited,
+    mend_thinking,
+    parts,
+    rendered,
+    thinking_treatment,
+    without_thinking,
+)
 from gateway.conversation import Rewrite, Role
 from gateway.errors import ContextOverflow, WinnowError
 from gateway.models.model import Usage
@@ -98,12 +106,12 @@ class Messages(Wire):
         self, request: Request, rewrite: Rewrite | None, model: str, own: Mapping[str, str]
     ) -> Mapping[str, str]:
         betas = own.get("anthropic-beta", "")
-        if thinking.BETA in betas or not thinking.treatment(request, rewrite, model).setting:
+        if THINKING_BETA in betas or not thinking_treatment(request, rewrite, model).setting:
             return own
-        return {**own, "anthropic-beta": f"{betas},{thinking.BETA}" if betas else thinking.BETA}
+        return {**own, "anthropic-beta": f"{betas},{THINKING_BETA}" if betas else THINKING_BETA}
 
     def mend(self, request: Request, rewrite: Rewrite | None, refusal: bytes) -> Request | None:
-        return thinking.mend(request, rewrite, refusal)
+        return mend_thinking(request, rewrite, refusal)
 
     def usage(self, reply: bytes) -> Usage | None:
         return _usage(reply_data(reply).get("usage"))
@@ -262,7 +270,7 @@ def _rebuilt(groups: list[tuple[BlockGroup, WireEdit | None]]) -> Json:
 
 def _edited(content: Any, edit: WireEdit) -> Any:
     if edit.strip_thinking:
-        content = thinking.stripped(content)
+        content = without_thinking(content)
     is_result = isinstance(content, list) and content and content[0]["type"] == "tool_result"
     if edit.changes_text and is_result:
         [result] = content

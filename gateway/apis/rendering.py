@@ -1,17 +1,79 @@
-"""What writing a request involves in every API: finding what is to differ in each message, and editing its content."""
+"""What writing a request involves in every API: editing messages, and keeping Claude's signed thinking valid."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gateway import jsonio
-from gateway.apis.base import Json, Mark, Request
+from gateway.apis.base import THINKING, Json, Mark, Request
 from gateway.apis.caching import marks_of, new_marks
 from gateway.apis.content import REPLACEABLE
-from gateway.apis.thinking import treatment
+from gateway.apis.fields import field
 from gateway.conversation import Edit, Rewrite
 
+THINKING_BETA = "thinking-binding-controls-2026-08-01"
+
+_MISMATCH = b"bound to a different conversation"
+_UNSUPPORTED = re.compile(rb"block_binding|thinking-binding-controls|adaptive")
+# From its fifth generation Claude thinks, adaptively, without being asked. Earlier ones bind nothing.
+_THINKS_UNASKED = re.compile(r"claude-(?!\d|\w+-4)", re.IGNORECASE)
+
 Content = str | list[Json]
+
+
+@dataclass(frozen=True, slots=True)
+class ThinkingTreatment:
+    """Newer Claude models refuse a signed thinking block once anything before it has changed, as after a cut.
+
+    `drop_block` has the provider ignore such blocks. It needs no memory of earlier requests, and leaves the messages'
+    bytes and an open tool round alone. Stripping every block is the last resort.
+    """
+
+    setting: Json | None = None
+    """For the request's `thinking` field."""
+    strip: bool = False
+
+    @property
+    def fields(self) -> dict[str, bytes]:
+        return {"thinking": jsonio.dumps(self.setting)} if self.setting else {}
+
+
+def thinking_treatment(request: Request, rewrite: Rewrite | None, model: str) -> ThinkingTreatment:
+    if not _may_be_stale(request, rewrite):
+        return ThinkingTreatment()
+    setting = field(request.fields, "thinking")
+    if setting is None and not (request.remedy or _THINKS_UNASKED.search(model)):
+        return ThinkingTreatment()
+    setting = setting or {"type": "adaptive"}
+    can_drop = isinstance(setting, dict) and setting.get("type") in ("enabled", "adaptive")
+    if request.remedy == "strip" or not can_drop:
+        return ThinkingTreatment(strip=True)
+    return ThinkingTreatment({**setting, "block_binding": {"prefix_mismatch_behavior": "drop_block"}})
+
+
+def mend_thinking(request: Request, rewrite: Rewrite | None, refusal: bytes) -> Request | None:
+    """A request that goes whole can fail too, on thinking that was done while its conversation was cut."""
+    if request.remedy == "strip" or not request.signed:
+        return None
+    if _MISMATCH not in refusal:
+        cannot_drop = _may_be_stale(request, rewrite) and _UNSUPPORTED.search(refusal)
+        return replace(request, remedy="strip") if cannot_drop else None
+    client_asked_to_be_told = b'"error"' in bytes(request.fields.get("thinking", b""))
+    if client_asked_to_be_told and not _may_be_stale(request, rewrite):
+        return None
+    tried_dropping = request.remedy or thinking_treatment(request, rewrite, request.model).setting
+    return replace(request, remedy="strip" if tried_dropping else "drop_block")
+
+
+def _may_be_stale(request: Request, rewrite: Rewrite | None) -> bool:
+    """Whether Winnow may have changed what a signature covers. Cache marks are no part of that."""
+    changed = rewrite is not None and not rewrite.marks_only
+    return (changed or request.remedy is not None) and request.signed
+
+
+def without_thinking(parts: list[Json]) -> list[Json]:
+    return [part for part in parts if part["type"] not in THINKING]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +94,7 @@ Writer = Callable[[Request, Sequence[int], Mapping[int, WireEdit]], dict[str, by
 
 def rendered(request: Request, rewrite: Rewrite | None, model: str, write: Writer, **more: bytes) -> bytes:
     """`more` has further fields for the body."""
-    thinking = treatment(request, rewrite, model)
+    thinking = thinking_treatment(request, rewrite, model)
     fields = {**thinking.fields, **more}
     if model != request.model:
         fields["model"] = jsonio.dumps(model)

@@ -13,8 +13,7 @@ from queue import SimpleQueue
 
 from gateway import jsonio
 from gateway.audit.metrics import Metrics
-from gateway.audit.reading import FOLDER
-from gateway.audit.record import Record
+from gateway.audit.record import FOLDER, Record
 from gateway.audit.wording import console_line
 from gateway.config.settings import AuditSettings
 

@@ -13,8 +13,7 @@ from typing import Any, Literal
 
 import duckdb
 
-from gateway.audit.reading import log_files
-from gateway.audit.record import LEAST_LOSS, VERSION
+from gateway.audit.record import LEAST_LOSS, VERSION, log_files
 from gateway.errors import InvalidRequest
 
 Row = dict[str, Any]

@@ -1,4 +1,4 @@
-"""One line of the audit log, in format 1, and the compact forms in which it holds a plan.
+"""A line of the audit log, in format 1: its fields, the compact form of its plan, and finding it again.
 
 Every later release reads these lines. A field may be added, with a default; none may be removed or change its meaning.
 docs/audit-format.md describes each.
@@ -6,18 +6,24 @@ docs/audit-format.md describes each.
 
 import base64
 import re
+import stat
 import zlib
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike
 
 from gateway import jsonio
 from gateway.conversation import Conversation, Plan, Rewrite, clean
+from gateway.errors import InvalidRequest
 from gateway.models.model import Usage
 
 VERSION = 1
@@ -38,6 +44,9 @@ TOO_LONG = "[the rest is too long for the log]"
 _TOP_LEVEL = 255
 _PAIRS = re.compile("uaua(?:ua)++|ctct(?:ct)++")
 _REPEAT = re.compile(r"\((..)\)(\d+)")
+
+FOLDER = "audit"
+_CHUNK = 2**20
 
 
 class Scores(Struct, frozen=True):
@@ -287,3 +296,45 @@ def pack_scores(scores: ArrayLike) -> Scores | None:
 def unpack_scores(scores: Scores) -> list[float]:
     step = (scores.high - scores.low) / _TOP_LEVEL
     return [round(scores.low + level * step, 3) for level in base64.b64decode(scores.levels)]
+
+
+def log_files(places: Iterable[Path], since: datetime | None = None) -> list[Path]:
+    """Each place that is a file, and the *.jsonl below each that is a folder: once each, the newest first.
+
+    A file last written before `since` holds nothing later, and is left out.
+    """
+    earliest = since.timestamp() if since else 0
+    found = {}
+    for place in places:
+        for path in place.rglob("*.jsonl") if place.is_dir() else [place]:
+            # Retention may delete a file at any moment.
+            with suppress(FileNotFoundError):
+                state = path.stat()
+                if not stat.S_ISDIR(state.st_mode) and state.st_mtime >= earliest:
+                    found[path.resolve()] = state.st_mtime, path.absolute()
+    return [path for _, path in sorted(found.values(), reverse=True)]
+
+
+def find(files: Iterable[Path], request_id: str) -> Record | None:
+    """A search for the id's bytes is several times quicker than a query, which parses every line."""
+    needle = request_id.encode(errors="replace")
+    for path in files:
+        try:
+            with path.open("rb", _CHUNK) as lines:
+                for line in lines:
+                    record = _decoded(line) if needle in line else None
+                    if record and record.request_id == request_id:
+                        return record
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            raise InvalidRequest(f"{path}: {error.strerror}") from None
+    return None
+
+
+def _decoded(line: bytes) -> Record | None:
+    try:
+        record = msgspec.json.decode(line.removeprefix(BOM_UTF8), type=Record)
+    except ValueError:
+        return None
+    return record if record.v == VERSION else None

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
 
-from gateway.config.keys import ADMIN_VARIABLE, CLIENTS_VARIABLE
+from gateway.config.settings import ADMIN_VARIABLE, CLIENTS_VARIABLE
 from gateway.errors import WinnowError
 
 HOST = "127.0.0.1"

@@ -125,7 +125,7 @@ def prune(
     from gateway.audit.wording import saving
     from gateway.config.settings import load_config
     from gateway.errors import InvalidRequest
-    from gateway.replay.destinations import Destination, forgetful_pruner, named_policy
+    from gateway.replay.engine import Destination, forgetful_pruner, named_policy
     from gateway.replay.files import read_snapshots
     from gateway.replay.transcripts import NO_MODEL
 

@@ -70,7 +70,7 @@ def explain(
     import msgspec
 
     from gateway.audit.explanation import as_text, explanation
-    from gateway.audit.reading import find, log_files
+    from gateway.audit.record import find, log_files
 
     places = _places(logs)
     record = find(log_files(places), request_id.strip().lower())
@@ -87,7 +87,7 @@ def explain(
 
 
 def _places(logs: list[Path] | None) -> list[Path]:
-    from gateway.audit.reading import FOLDER
+    from gateway.audit.record import FOLDER
     from gateway.config.settings import home
 
     return logs or [home() / FOLDER]

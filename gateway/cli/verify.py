@@ -13,7 +13,7 @@ from gateway.errors import InvalidRequest, WinnowError
 
 if TYPE_CHECKING:
     from gateway.config.settings import Config
-    from gateway.replay.destinations import Destination
+    from gateway.replay.engine import Destination
     from gateway.verify.samples import Sample
     from gateway.verify.trial import Trial
 
@@ -50,7 +50,7 @@ def verify(
     from gateway.cli.background import running_gateway
     from gateway.config.settings import home, load_config
     from gateway.replay import savings
-    from gateway.replay.destinations import calls_upstream, forgetful_pruner, named_policy
+    from gateway.replay.engine import calls_upstream, forgetful_pruner, named_policy
     from gateway.verify import findings
     from gateway.verify.client import connect, private_setup
     from gateway.verify.samples import Sampler
@@ -97,9 +97,8 @@ def verify(
 
 def _destination(config: "Config", model: str, budget: str | None, key_variable: str | None) -> "Destination":
     """A route may rely on its callers' keys. Then the provider's usual variable stands in, for that provider alone."""
-    from gateway.config.routes import DEMO
-    from gateway.models.hosts import local_url, provider_of
-    from gateway.replay.destinations import Destination
+    from gateway.config.routes import DEMO, local_url, provider_of
+    from gateway.replay.engine import Destination
 
     target = config.target(model)
     variable = key_variable or target.api_key_env

@@ -5,11 +5,10 @@ import re
 from dataclasses import dataclass, replace
 
 from gateway.config.files import suggest
-from gateway.config.routes import DEMO, Price, Target
+from gateway.config.routes import DEMO, Price, Target, is_subscription, looks_like_ollama, provider_of
 from gateway.config.settings import Config
 from gateway.errors import ConfigError
 from gateway.models import prices
-from gateway.models.hosts import is_subscription, looks_like_ollama, provider_of
 from gateway.models.model import HOUR, LOCAL_CACHE, UNPRICED_CACHE, Model, PromptCache
 
 # A model's tokens for each of o200k's, until its upstream has reported some. Claude's are known to be 15 to 20% more,

@@ -6,12 +6,11 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from gateway.apis.fields import reply_data
-from gateway.asking import AskLoop
 from gateway.conversation import Ask
 from gateway.errors import WinnowError
 from gateway.proxy.calls import Batch, Response, Transport
 from gateway.proxy.planner import Planned, Planner
-from gateway.pruner import Pruned
+from gateway.pruner import AskLoop, Pruned
 
 # Seconds of silence after which the client hears that the reply is still coming. Until then the status is not sent
 # either, so that a further call's refusal can keep its own.

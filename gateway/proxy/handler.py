@@ -14,16 +14,14 @@ from starlette.types import Receive, Send
 
 from gateway.apis import MESSAGES, RESPONSES, WIRES, wire_at
 from gateway.apis.base import Request
-from gateway.apis.limits import check_text, check_values
-from gateway.asking import Discarded
+from gateway.apis.fields import check_text, check_values
 from gateway.config.files import count
 from gateway.config.routes import Target
 from gateway.errors import ContextOverflow, InvalidRequest, TooLarge, UpgradeRefused, WinnowError, described
 from gateway.proxy import listing, passthrough
-from gateway.proxy.access import ANONYMOUS, scope_of
+from gateway.proxy.admission import ANONYMOUS, ClientLeft, Incoming, decompress, receive_body, scope_of
 from gateway.proxy.asking import Asking
-from gateway.proxy.calls import Attempt, Batch, Forwarding, Metering, Response, Transport, unread
-from gateway.proxy.incoming import ClientLeft, Incoming, decompress, receive_body
+from gateway.proxy.calls import Attempt, Batch, Forwarding, Metering, Response, Retrying, Transport, unread
 from gateway.proxy.planner import Planned, Planner
 from gateway.proxy.recording import (
     CLIENT_LEFT,
@@ -36,10 +34,9 @@ from gateway.proxy.recording import (
     session_of,
 )
 from gateway.proxy.responses import Remembering, RemovingNotes, StoredResponses, addressed
-from gateway.proxy.retrying import Retrying
 from gateway.proxy.services import Services
 from gateway.proxy.transports.base import JSON, Headers, Outbound
-from gateway.pruner import Options
+from gateway.pruner import Discarded, Options
 
 logger = logging.getLogger("winnow")
 

@@ -6,12 +6,11 @@ from urllib.parse import unquote
 
 from gateway import jsonio
 from gateway.apis import MESSAGES
-from gateway.config.routes import DEMO, Route, matcher, resolve
+from gateway.config.routes import DEMO, Route, direct_url, local_url, matcher, provider_of, resolve
 from gateway.config.settings import Config
 from gateway.errors import WinnowError
 from gateway.models import prices
-from gateway.models.hosts import direct_url, local_url, provider_of
-from gateway.proxy.incoming import Incoming
+from gateway.proxy.admission import Incoming
 from gateway.proxy.transports.base import callers_key
 from gateway.proxy.transports.http import HttpUpstream
 from gateway.proxy.transports.local import entries

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from gateway import jsonio
-from gateway.apis.fields import decoded, setting
-from gateway.apis.limits import check_values
+from gateway.apis.fields import check_values, decoded, setting
 from gateway.config.routes import DEMO, Target
 from gateway.config.settings import Config
 from gateway.errors import InvalidRequest, UnknownMethod, UnknownModel
-from gateway.proxy.incoming import PREFIX, Incoming
+from gateway.proxy.admission import PREFIX, Incoming
 
 ROUTE_HEADER = "x-winnow-model"
 

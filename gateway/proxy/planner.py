@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from gateway.apis.base import Request, Wire
-from gateway.apis.limits import text_length
+from gateway.apis.fields import text_length
 from gateway.cancellation import Cancelled, TimeLimit
 from gateway.config.policy import Policy
 from gateway.config.routes import Target
@@ -18,7 +18,7 @@ from gateway.conversation import Plan
 from gateway.errors import ContextOverflow, described
 from gateway.models.catalog import Sent
 from gateway.models.model import Bill, Usage
-from gateway.proxy.incoming import Incoming
+from gateway.proxy.admission import Incoming
 from gateway.proxy.transports.base import Outbound
 from gateway.pruner import Options, Pruned, Pruner
 from gateway.state.store import BufferedStore

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gateway.apis.base import Request
-from gateway.asking import Discarded
 from gateway.audit.record import VERSION, Record, bounded, pack_plan, pack_ranges, reported, stored_text, timestamp
 from gateway.conversation import digest
 from gateway.errors import InvalidRequest, UpstreamError, WinnowError
+from gateway.proxy.admission import Incoming
 from gateway.proxy.calls import Attempt
-from gateway.proxy.incoming import Incoming
 from gateway.proxy.transports.base import Headers
+from gateway.pruner import Discarded
 
 # Claude Code's, then Codex's.
 SESSION_HEADERS = ("x-claude-code-session-id", "session_id", "session-id")

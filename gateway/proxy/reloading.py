@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gateway.config.keys import ADMIN_VARIABLE, CLIENTS_VARIABLE, admin_key, client_keys
-from gateway.config.settings import Config, load_config
+from gateway.config.settings import ADMIN_VARIABLE, CLIENTS_VARIABLE, Config, admin_key, client_keys, load_config
 from gateway.errors import ConfigError, described
 
 _STDERR = 2

@@ -19,8 +19,8 @@ from gateway.apis.responses import response_id
 from gateway.conversation import digest
 from gateway.errors import PrunedResponse
 from gateway.policies.notes import without_notes
+from gateway.proxy.admission import Incoming
 from gateway.proxy.calls import Batch, Response, Transport
-from gateway.proxy.incoming import Incoming
 from gateway.proxy.planner import Planned
 from gateway.state.store import BufferedStore
 

@@ -11,7 +11,7 @@ from gateway.config.settings import Config, home
 from gateway.errors import described
 from gateway.models.catalog import Catalog
 from gateway.models.known import check_providers
-from gateway.proxy.access import Access
+from gateway.proxy.admission import Access
 from gateway.proxy.planner import Threads
 from gateway.proxy.reloading import Settings
 from gateway.proxy.transports.dispatch import Upstreams

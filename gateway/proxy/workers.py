@@ -25,7 +25,7 @@ import uvicorn
 from gateway.audit.metrics import shared_metrics
 from gateway.config.settings import Config, home
 from gateway.errors import ConfigError
-from gateway.proxy.access import Access
+from gateway.proxy.admission import Access
 from gateway.proxy.reloading import Reload, Settings, SettingsFiles, on_hangup, report
 
 # Longer than the idle time of clients' pools and of load balancers, so that they close first and no request is reset.

@@ -1,17 +1,23 @@
 """Conversations turn by turn through a policy, with the bill that a provider would send."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from pathlib import Path
 from uuid import uuid4
 
 from gateway.apis.base import Request, WireMessage
-from gateway.config.policy import Policy
+from gateway.config.files import parse_tokens
+from gateway.config.policy import Policy, load_policy
+from gateway.config.routes import Target, resolve
+from gateway.config.settings import Config, home
 from gateway.engine import Engine, Options, Pruned
 from gateway.errors import ContextOverflow
-from gateway.models.model import Usage
-from gateway.replay import edits
-from gateway.replay.billing import Density, Logged, Provider
-from gateway.replay.destinations import Destination
+from gateway.models.known import known_model
+from gateway.models.model import Model, Usage
+from gateway.pruner import Pruner
+from gateway.replay.billing import Density, Logged, Provider, forwarded_text, lines_in, replaced_lines, reread
 from gateway.replay.transcripts import SavedRequest, Transcript
 from gateway.search import tokens
 
@@ -23,6 +29,54 @@ MOST_REREADS = 2
 _OPENING_REQUESTS = 12
 _OFF = Policy(name="off", algorithm="off")
 _PER_MILLION = 1e6
+
+
+@dataclass(frozen=True)
+class Destination:
+    """A model, with its route and the budget that applies to it."""
+
+    target: Target
+    budget: int | None
+
+    @classmethod
+    def of(cls, config: Config, model: str, budget: str | None) -> "Destination":
+        """Planning needs no route: a model's limits and prices may be known without one."""
+        target = resolve(config.routes, model) or Target(name=model, model=model)
+        limits = [limit for limit in (target.budget, parse_tokens(budget, "--budget")) if limit]
+        return cls(target, min(limits, default=None))
+
+    @cached_property
+    def model(self) -> Model:
+        return known_model(self.target)
+
+    def options(self, policy: Policy, time: float, answers_asks: bool = True) -> Options:
+        scope = self.target.name.encode(errors="replace")
+        return Options(policy, self.model, self.budget, scope, time, answers_asks)
+
+
+def named_policy(config: Config, reference: str) -> Policy:
+    """One that the configuration knows, or a file."""
+    return config.policies.get(reference.strip().lower()) or load_policy(reference, Path())
+
+
+def calls_upstream(policy: Policy) -> bool:
+    return "remote" in (policy.encoder.kind, policy.summariser.kind)
+
+
+@contextmanager
+def forgetful_pruner(config: Config, policies: Collection[Policy]) -> Iterator[Pruner]:
+    """It keeps plans and embeddings in memory only, so a run leaves no trace of the conversations."""
+    with ExitStack() as stack:
+        remote = None
+        if any(map(calls_upstream, policies)):
+            # The HTTP client takes longer to import than most files take to prune.
+            from gateway.proxy.transports.dispatch import remote_models
+
+            remote = stack.enter_context(remote_models(config))
+        pruner = Pruner(None, home() / "cache", remote)
+        for policy in policies:
+            pruner.load(policy)
+        yield pruner
 
 
 @dataclass(frozen=True)
@@ -216,7 +270,7 @@ class _Run:
         for _ in range(MOST_REREADS):
             if not missing:
                 break
-            call, result = edits.reread(pruned.conversation, missing, f"reread_{len(self.rereads)}")
+            call, result = reread(pruned.conversation, missing, f"reread_{len(self.rereads)}")
             self.rereads.append((len(turn.request.messages), [call, result]))
             try:
                 pruned = self._call(turn, _warm(direct.logged), outcome)
@@ -256,9 +310,9 @@ def _direct(engine: Engine, turn: Turn, density: Density) -> _Direct:
     output = saved.output_tokens
     if output is None:
         output = round(sum(map(tokens.size, reply)) * scale)
-    lines = edits.replaced_lines(reply)
+    lines = replaced_lines(reply)
     if lines:
-        lines = edits.lines_in(edits.forwarded_text(turn.request.messages, None), lines)
+        lines = lines_in(forwarded_text(turn.request.messages, None), lines)
     cost = engine.settle(whole, saved.usage).cost
     return _Direct(total, cost, output, _output_cost(turn, output, _prompt_tokens(whole, logged)), logged, lines)
 
@@ -266,7 +320,7 @@ def _direct(engine: Engine, turn: Turn, density: Density) -> _Direct:
 def _out_of_view(pruned: Pruned, lines: set[str]) -> set[str]:
     if pruned.rewrite is None:
         return set()
-    return lines - edits.lines_in(edits.forwarded_text(pruned.request.messages, pruned.rewrite), lines)
+    return lines - lines_in(forwarded_text(pruned.request.messages, pruned.rewrite), lines)
 
 
 def _warm(logged: Logged | None) -> Logged | None:

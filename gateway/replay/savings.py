@@ -15,8 +15,7 @@ from gateway.config.policy import Policy
 from gateway.config.settings import Config, home
 from gateway.errors import InvalidRequest
 from gateway.pruner import Pruner
-from gateway.replay.destinations import Destination, calls_upstream, named_policy
-from gateway.replay.engine import Outcome, replay, turns
+from gateway.replay.engine import Destination, Outcome, calls_upstream, named_policy, replay, turns
 from gateway.replay.files import Corpus
 from gateway.replay.transcripts import SavedRequest, Transcript
 from gateway.search.lexicon import load_lexicon

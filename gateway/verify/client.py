@@ -20,8 +20,7 @@ import yaml
 from gateway import jsonio
 from gateway.apis import CHAT, RESPONSES
 from gateway.apis.base import Json
-from gateway.audit.reading import FOLDER, find, log_files
-from gateway.audit.record import Record
+from gateway.audit.record import FOLDER, Record, find, log_files
 from gateway.audit.wording import printable, shortened
 from gateway.config.policy import Policy
 from gateway.config.routes import Route

@@ -16,13 +16,12 @@ from gateway.config.policy import Policy
 from gateway.conversation import digest
 from gateway.errors import WinnowError
 from gateway.models.model import Model
-from gateway.replay.destinations import Destination
+from gateway.replay.engine import Destination
 from gateway.replay.transcripts import SavedRequest
 from gateway.search import tokens
 from gateway.verify.client import Answer, Client, FellBack, Refused, Stopped
 from gateway.verify.judging import Judgement, compare, judge_prompt, read_judgements
-from gateway.verify.requests import output_field
-from gateway.verify.samples import Sample
+from gateway.verify.samples import Sample, output_field
 
 # For the estimate: the tokens of an answer whose like the log does not have, and of a judge's reply.
 USUAL_OUTPUT = 500

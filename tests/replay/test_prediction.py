@@ -7,7 +7,7 @@ import yaml
 
 from gateway.apis import MESSAGES
 from gateway.config.settings import load_config
-from gateway.replay.destinations import Destination
+from gateway.replay.engine import Destination
 from gateway.replay.files import read_corpus
 from harness.conversations import agent_run, assistant
 from harness.logs import Session, claude_code

@@ -9,7 +9,7 @@ import yaml
 
 from gateway.config.settings import load_config
 from gateway.errors import ConfigError, Forbidden
-from gateway.proxy.access import Access
+from gateway.proxy.admission import Access
 from harness.calls import CLIENT, HELLO, ask, code, post, saved
 from harness.conversations import FACT, assistant, chat, user
 from harness.servers import eventually, running_gateway

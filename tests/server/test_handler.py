@@ -9,7 +9,7 @@ import pytest
 import zstandard
 from aiohttp import web
 
-from gateway.apis import limits
+from gateway.apis.fields import MAX_BODY
 from harness.calls import CLIENT, HELLO, ask, code, post, saved
 from harness.conversations import FACT, QUESTION, agent_run, assistant, chat, history, tool_round, user
 from harness.servers import running_gateway
@@ -75,7 +75,7 @@ def test_a_zstd_body_is_read_in_however_many_frames_and_limited_by_its_plain_siz
     assert "content-encoding" not in upstream.last.headers
     assert code(post(gateway, compress(plain)[:-9], headers=headers)) == (400, "invalid_request")
     assert code(post(gateway, plain, headers=headers)) == (400, "invalid_request")
-    too_much = compress(bytes(limits.MAX_BODY + 1))
+    too_much = compress(bytes(MAX_BODY + 1))
     assert code(post(gateway, too_much, headers=headers)) == (400, "context_length_exceeded")
 
 

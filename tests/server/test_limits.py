@@ -13,9 +13,9 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from gateway.apis import limits
+from gateway.apis.fields import MAX_BODY, MAX_VALUES, check_values
 from gateway.errors import SlowRequest, TooLarge
-from gateway.proxy.incoming import receive_body
+from gateway.proxy.admission import receive_body
 from harness.calls import HELLO, ask, code, post, saved
 from harness.conversations import SYSTEM, assistant, chat, history, tool_round, user
 from harness.servers import running_gateway
@@ -69,7 +69,7 @@ def test_a_compressed_body_is_forwarded_plain_and_limited_by_its_plain_size(gate
     headers = {"content-encoding": encoding}
     assert post(gateway, compress(encoded()), headers=headers).status_code == 200
     assert upstream.last.body == encoded() and "content-encoding" not in upstream.last.headers
-    assert code(post(gateway, compress(bytes(limits.MAX_BODY + 1), 1), headers=headers)) == OVERFLOW
+    assert code(post(gateway, compress(bytes(MAX_BODY + 1), 1), headers=headers)) == OVERFLOW
     assert code(post(gateway, compress(encoded())[:25], headers=headers)) == (400, "invalid_request")
 
 
@@ -80,22 +80,22 @@ def test_an_unknown_compression_is_named(gateway):
 def test_too_many_messages_or_values_are_an_overflow(gateway):
     many = post(gateway, encoded([user("a")] * 100_001))
     assert code(many) == OVERFLOW and "100,000" in many.text
-    dense = post(gateway, encoded(metadata=[0] * limits.MAX_VALUES))
+    dense = post(gateway, encoded(metadata=[0] * MAX_VALUES))
     assert code(dense) == OVERFLOW and "2,000,000" in dense.text
 
 
 def test_punctuation_inside_strings_is_not_counted_as_values():
-    texts = ["\\", ',{["' * limits.MAX_VALUES, '\\"']
+    texts = ["\\", ',{["' * MAX_VALUES, '\\"']
     body = json.dumps(texts).encode()
-    assert limits.check_values(body) is body
+    assert check_values(body) is body
     with pytest.raises(TooLarge):
-        limits.check_values(json.dumps([*texts, *[0] * limits.MAX_VALUES]).encode())
+        check_values(json.dumps([*texts, *[0] * MAX_VALUES]).encode())
 
 
 @pytest.mark.parametrize("padding", range(2))
 def test_an_escape_is_understood_wherever_the_body_is_cut_into_pieces(padding):
-    body = json.dumps([" " * padding + '"' * limits.MAX_VALUES + "," * limits.MAX_VALUES, "\\" * 300_001]).encode()
-    assert limits.check_values(body) is body
+    body = json.dumps([" " * padding + '"' * MAX_VALUES + "," * MAX_VALUES, "\\" * 300_001]).encode()
+    assert check_values(body) is body
 
 
 @pytest.mark.parametrize("place", [b'"tools":[%b]', b'"other":%b', b'"messages":[{"role":"user","other":%b}]'])
@@ -109,7 +109,7 @@ def test_nesting_is_taken_to_500_levels_and_no_depth_is_a_fault(gateway, place):
 
 
 def test_a_body_that_never_arrives_is_given_up_on(monkeypatch):
-    monkeypatch.setattr(limits, "BODY_TIMEOUT", 0.01)
+    monkeypatch.setattr("gateway.proxy.admission.BODY_TIMEOUT", 0.01)
     with pytest.raises(SlowRequest):
         asyncio.run(receive_body(asyncio.Queue().get, 10))
 

@@ -3,10 +3,10 @@
 import pytest
 
 from gateway.config.files import SHIPPED
+from gateway.config.routes import provider_of
 from gateway.config.settings import load_config
 from gateway.errors import ConfigError, UnknownModel
 from gateway.models import prices
-from gateway.models.hosts import provider_of
 from gateway.models.known import check_providers, known_model
 from gateway.models.model import LOCAL_CACHE
 

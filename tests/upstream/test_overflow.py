@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from gateway.models.overflow import Overflow, read_overflow
+from gateway.models.catalog import Overflow, read_overflow
 
 
 def body(message, **fields):

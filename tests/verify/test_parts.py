@@ -8,7 +8,7 @@ from gateway.conversation import Call
 from gateway.replay.chats import read_snapshot
 from gateway.verify.client import Answer
 from gateway.verify.judging import compare, conclude, difference, read_judgements, share
-from gateway.verify.requests import resendable
+from gateway.verify.samples import resendable
 from harness.conversations import assistant, user
 from harness.standins.anthropic import text, thought, tool_use
 

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from gateway import jsonio
 from gateway.apis import wire_at
 from gateway.apis.base import Wire
 from gateway.config.routes import Route
@@ -77,12 +76,6 @@ class WholeReply:
 
     def close(self) -> None:
         pass
-
-
-def event(data: Mapping[str, object]) -> bytes:
-    """A server-sent event. The Responses and Messages APIs name theirs after its `type`."""
-    name = b"event: %b\n" % str(data["type"]).encode() if "type" in data else b""
-    return b"%bdata: %b\n\n" % (name, jsonio.dumps(data))
 
 
 def held_key(route: Route) -> str | None:

@@ -9,10 +9,11 @@ from typing import Any
 
 from gateway import jsonio
 from gateway.apis.base import Request
+from gateway.apis.fields import encode_event
 from gateway.config.routes import Target
 from gateway.conversation import Message
 from gateway.errors import InvalidRequest
-from gateway.proxy.transports.base import DONE, EVENTS, Outbound, WholeReply, event
+from gateway.proxy.transports.base import DONE, EVENTS, Outbound, WholeReply
 from gateway.search import tokens
 
 # The number of a message without which the demo model will not answer.
@@ -35,7 +36,7 @@ async def send(target: Target, call: Outbound) -> WholeReply:
     if not request.stream:
         return WholeReply(jsonio.dumps(whole))
     end = DONE if "choices" in whole else b""
-    return WholeReply(b"".join(map(event, events)) + end, headers=[EVENTS], streamed=True)
+    return WholeReply(b"".join(map(encode_event, events)) + end, headers=[EVENTS], streamed=True)
 
 
 def prompt_size(request: Request) -> int:

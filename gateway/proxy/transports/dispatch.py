@@ -7,9 +7,8 @@ from contextlib import asynccontextmanager, contextmanager
 from anyio.from_thread import start_blocking_portal
 
 from gateway import jsonio
-from gateway.config.routes import DEMO, Target
+from gateway.config.routes import DEMO, Target, direct_url, is_translated
 from gateway.config.settings import Config
-from gateway.models.hosts import direct_url, is_translated
 from gateway.models.known import check_providers, known_model
 from gateway.proxy.transports import demo, translated
 from gateway.proxy.transports.base import Outbound, Reply, WholeReply

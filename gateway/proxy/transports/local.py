@@ -11,9 +11,8 @@ from gateway import jsonio
 from gateway.apis import CHAT, WIRES
 from gateway.apis.base import Request, Wire
 from gateway.apis.fields import counted
-from gateway.config.routes import Target
+from gateway.config.routes import Target, is_cloud_name, root
 from gateway.errors import ContextOverflow
-from gateway.models.hosts import is_cloud_name, root
 from gateway.models.known import OLLAMA_WINDOW, Served
 from gateway.proxy.transports.base import Outbound, Reply, WholeReply
 from gateway.proxy.transports.http import HttpUpstream
