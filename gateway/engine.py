@@ -13,12 +13,11 @@ from gateway.policies.base import UNLIMITED, Algorithm, Context, Decision
 from gateway.policies.dycp import dycp
 from gateway.policies.notes import SUMMARY_FRAME, rewrite
 from gateway.policies.recent import off, recent
-from gateway.search import estimates, tokens
+from gateway.search import tokens
 from gateway.search.analysis import Analyser
-from gateway.search.components import ComponentLoader, SummaryWriter
-from gateway.search.features import Features
+from gateway.search.components import ComponentLoader, Components, RemoteModels, SummaryWriter
+from gateway.search.features import EstimatedFeatures, Features, estimated_conversation, is_too_long_to_read
 from gateway.search.index import Analysis
-from gateway.search.interfaces import Components, RemoteModels
 from gateway.state.ledger import Ledger, Pause
 from gateway.state.memory import Memo, NoStore, RecordStore
 from gateway.state.plans import Lineage, PlanStore, PolicyState, Previous
@@ -150,9 +149,9 @@ class Engine:
     def fall_back(self, request: Request, options: Options) -> Pruned:
         """For when `plan` fails: whole if that fits, else the newest turns. It is quick, and needs no model."""
         options = replace(options, policy=Policy(algorithm="recent", pin=options.policy.pin))
-        if estimates.is_too_long(request.messages, request.schemas):
-            conversation = estimates.estimated(request.messages, request.schemas, self._analyser)
-            features: Features = estimates.EstimatedFeatures(conversation, self._analyser)
+        if is_too_long_to_read(request.messages, request.schemas):
+            conversation = estimated_conversation(request.messages, request.schemas, self._analyser)
+            features: Features = EstimatedFeatures(conversation, self._analyser)
         else:
             conversation = self._measure(request, None)
             features = Features(conversation, self._analyser)

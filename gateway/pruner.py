@@ -24,7 +24,7 @@ from gateway.models.known import known_model
 from gateway.models.model import Bill, Model
 from gateway.policies.auto import MOST_ASKS
 from gateway.sdk import Result, as_json, parse_body, result_of, usage_of
-from gateway.search.interfaces import RemoteModels
+from gateway.search.components import RemoteModels
 from gateway.search.tokens import count
 from gateway.state.store import Store, open_store
 

@@ -71,6 +71,17 @@ def serve(
     process.serve(config, keys_file, host, port, workers)
 
 
+def demo() -> None:
+    """Show what Winnow does to a long conversation.
+
+    It starts a gateway of its own with the built-in demo model. It needs no key and no network, and leaves nothing
+    behind.
+    """
+    from gateway.cli.demo import demonstrate
+
+    demonstrate()
+
+
 def check(
     models: Annotated[list[str] | None, typer.Argument(help="Model names to resolve. Default: every route.")] = None,
     config: ConfigPath = None,
@@ -101,7 +112,8 @@ def cache(
             backend.clear()
             print(f"Cleared the cache in {backend.place}. A running gateway keeps what it has in memory.")
             return
-        counts, sizes = Counter[str](), Counter[str]()
+        counts = Counter[str]()
+        sizes = Counter[str]()
         for key, size in backend.sizes():
             kind = next((name for prefix, name in _KINDS.items() if key.startswith(prefix)), "other")
             counts[kind] += 1

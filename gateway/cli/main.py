@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.commands import cache, check, prune, replay, serve, wrap
-from gateway.cli.demo import demo
+from gateway.cli.commands import cache, check, demo, prune, replay, serve, wrap
 from gateway.cli.report import explain, report
 from gateway.cli.verify import verify
 from gateway.errors import WinnowError

@@ -1,8 +1,8 @@
-"""From a policy's choices to loaded components."""
+"""From a policy's choices to loaded components. Their methods are called from worker threads, and may block."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +11,9 @@ from gateway.config.policy import Component, EncoderChoice, EntitiesChoice, Poli
 from gateway.conversation import Conversation, Message, Span, Summary, digest
 from gateway.errors import ConfigError
 from gateway.search.analysis import Analyser
-from gateway.search.entities import PatternRecogniser, entity_list
-from gateway.search.interfaces import Components, Encoder, Recogniser, RemoteModels
-from gateway.search.summaries import Abstracts, ExtractiveSummariser, ModelSummariser
+from gateway.search.entities import PatternRecogniser, Recogniser, SpacyRecogniser, entity_list
+from gateway.search.features import Encoder
+from gateway.search.summaries import Abstracts, Condenser, ExtractiveSummariser, ModelSummariser, Summariser
 from gateway.state.memory import Cached, Locks, Memo
 from gateway.state.store import Store
 
@@ -21,10 +21,28 @@ from gateway.state.store import Store
 _STRETCH = 128
 
 
+class RemoteModels(Protocol):
+    """Models reached through the gateway's own routes."""
+
+    def encoder(self, model: str, query_prefix: str, passage_prefix: str) -> Encoder: ...
+
+    def condenser(self, model: str) -> Condenser: ...
+
+
+@dataclass(frozen=True)
+class Components:
+    encoder: Encoder | None
+    """None stands for the static embeddings, which come with a message's analysis."""
+    summariser: Summariser
+    recogniser: Recogniser
+
+
 class CachedEncoder:
     def __init__(self, encoder: Encoder, store: Store) -> None:
-        self.name, self._encoder = encoder.name, encoder
-        self._vectors, self._computing = Cached(store, "vector1"), Locks()
+        self.name = encoder.name
+        self._encoder = encoder
+        self._vectors = Cached(store, "vector1")
+        self._computing = Locks()
 
     def passages(self, texts: Sequence[str]) -> NDArray[np.float32]:
         rows = [row for at in range(0, len(texts), _STRETCH) for row in self._stretch(texts[at : at + _STRETCH])]
@@ -53,7 +71,8 @@ _INSTALL = "pip install 'winnow-gateway[neural]' (in a checkout: scripts/setup n
 
 class ComponentLoader:
     def __init__(self, analyser: Analyser, store: Store, remote: RemoteModels | None) -> None:
-        self._store, self._remote = store, remote
+        self._store = store
+        self._remote = remote
         self._light = Components(None, ExtractiveSummariser(analyser), PatternRecogniser())
         self._loaded: dict[Component, Any] = {}
         self._loading = Locks()
@@ -109,8 +128,6 @@ class ComponentLoader:
 
 
 def _recogniser(choice: EntitiesChoice) -> Recogniser:
-    from gateway.search.spacy_entities import SpacyRecogniser
-
     return SpacyRecogniser(choice.model)
 
 

@@ -1,8 +1,11 @@
-"""Entities by pattern: paths, identifiers, figures and names."""
+"""Entities: paths, identifiers, figures and names, found by pattern or by a spaCy pipeline."""
 
 import re
+import textwrap
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Protocol
 
 from gateway.conversation import Message
 from gateway.search.tokens import count
@@ -19,6 +22,16 @@ _NAME = re.compile(r"(?<=[^\W\d][^\W\d]|[^\W\d],) ([A-ZÀ-ÞА-Я][^\W\d]{2,30}(
 _HALF_LIFE = 20
 # A message that names more entities than this is a listing, and each of them counts for less.
 _FEW = 12
+
+# spaCy takes about a gigabyte for each 100,000 characters that it reads at once.
+_LONGEST_READ = 10_000
+# "One" and "first" would top every list, and say nothing on their own.
+_BARE_NUMBERS = ("CARDINAL", "ORDINAL")
+
+
+class Recogniser(Protocol):
+    def entities(self, messages: Sequence[Message]) -> Sequence[Sequence[str]]:
+        """Of each message. From a tool's output, only bare identifiers."""
 
 
 class PatternRecogniser:
@@ -46,7 +59,9 @@ def entity_list(messages: Sequence[Message], found: Sequence[Sequence[str]], tok
     """
     weights: defaultdict[str, float] = defaultdict(float)
     for age, (message, own) in enumerate(zip(reversed(messages), reversed(found), strict=True)):
-        weight = _HALF_LIFE / (_HALF_LIFE + age) * (0.5 * _FEW / max(len(own), _FEW) if message.role == "tool" else 1)
+        weight = _HALF_LIFE / (_HALF_LIFE + age)
+        if message.role == "tool":
+            weight *= 0.5 * _FEW / max(len(own), _FEW)
         for entity in own:
             weights[entity] += weight
     chosen = ""
@@ -54,7 +69,33 @@ def entity_list(messages: Sequence[Message], found: Sequence[Sequence[str]], tok
         if entity not in chosen:
             # Only names need a comma between them, and it costs a token.
             listed = f" {entity}," if entity.istitle() or " " in entity else f" {entity}"
-            if (tokens := tokens - count(listed)) < 0:
+            tokens -= count(listed)
+            if tokens < 0:
                 break
             chosen += listed
     return chosen.strip(" ,")
+
+
+class SpacyRecogniser:
+    """It needs the `neural` extra."""
+
+    def __init__(self, pipeline: str) -> None:
+        import spacy
+
+        self._nlp = spacy.load(pipeline)
+        self._reading = threading.Lock()
+        self._found: Memo[bytes, tuple[str, ...]] = Memo(2**23, lambda found: 70 * len(found))
+
+    def entities(self, messages: Sequence[Message]) -> Sequence[Sequence[str]]:
+        return self._found.fill([m.key for m in messages], lambda gaps: [self._find(messages[i]) for i in gaps])
+
+    def _find(self, message: Message) -> tuple[str, ...]:
+        if message.role == "tool":
+            return tuple(dict.fromkeys(identifiers(message.text)))
+        # Outside a memory zone the pipeline would keep every word that it has ever read.
+        with self._reading, self._nlp.memory_zone():
+            documents = self._nlp.pipe(textwrap.wrap(message.content, _LONGEST_READ), batch_size=1)
+            spans = (span for document in documents for span in document.ents)
+            named = [" ".join(span.text.split()) for span in spans if span.label_ not in _BARE_NUMBERS]
+        called = [found for call in message.calls for found in identifiers(call.arguments)]
+        return tuple(dict.fromkeys([*named, *called]))

@@ -1,8 +1,10 @@
 """What a policy may ask about the text of one conversation. It is computed when asked for, and needs no I/O."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +13,6 @@ from gateway.conversation import Conversation, Excerpt, Message
 from gateway.search import tokens
 from gateway.search.analysis import Analyser
 from gateway.search.index import Analysis, Floats, Index, vectors
-from gateway.search.interfaces import Encoder
 from gateway.search.passages import best_passages, spell
 from gateway.search.question import queries
 from gateway.search.ranker import Relevance, Scores, by_encoder, relevance
@@ -19,6 +20,26 @@ from gateway.search.ranker import Relevance, Scores, by_encoder, relevance
 # What a follow-up leans on counts for less than its own words.
 _EARLIER_ODDS = 1.5
 _EARLIER_FIT = 0.9
+
+# Up to this many characters are counted and searched in a few tenths of a second.
+READ_IN_TIME = 400_000
+# Counting a message costs as much as this many more characters would.
+_PER_MESSAGE = 100
+_SAMPLE = 50_000
+_SMALLEST_SAMPLE = 1000
+# An excerpt aims this far under its limit, since its ends may be denser than the whole.
+_AIM = 0.9
+
+
+class Encoder(Protocol):
+    """A bi-encoder. Its vectors have length 1."""
+
+    name: str
+    """Differs whenever the vectors would: they are cached under it."""
+
+    def passages(self, texts: Sequence[str]) -> NDArray[np.float32]: ...
+
+    def query(self, text: str) -> NDArray[np.float32]: ...
 
 
 @dataclass(frozen=True)
@@ -140,3 +161,54 @@ class Features:
         fixed = tokens.size(bare)
         spans = best_passages(self._analyser, message.content, self._analyser.describe(self.queries), limit - fixed)
         return Excerpt(index, spans, fixed + tokens.count(spell(message.content, spans)))
+
+
+def is_too_long_to_read(messages: Sequence[Message], schemas: Sequence[bytes]) -> bool:
+    return sum(map(_reading_cost, messages)) + sum(map(len, schemas)) > READ_IN_TIME
+
+
+def estimated_conversation(messages: Sequence[Message], schemas: Sequence[bytes], analyser: Analyser) -> Conversation:
+    """The newest messages are the likeliest to be sent, so those are counted for as long as there is time."""
+    sizes = [analyser.known_size(message) for message in messages]
+    allowance = READ_IN_TIME
+    for index in reversed(range(len(messages))):
+        if not sizes[index] and _reading_cost(messages[index]) <= allowance:
+            allowance -= _reading_cost(messages[index])
+            sizes[index] = tokens.size(messages[index])
+    unknown = [message for message, size in zip(messages, sizes, strict=True) if not size]
+    density = tokens.density([text for message in unknown for text in (message.text, message.unseen)], _SAMPLE)
+    all_sizes = [size or _estimated_size(message, density) for message, size in zip(messages, sizes, strict=True)]
+    overhead = tokens.count(b"".join(schemas).decode(errors="replace"), _SAMPLE)
+    return Conversation(messages, all_sizes, tokens.PER_REPLY + overhead)
+
+
+def _reading_cost(message: Message) -> int:
+    return len(message.text) + len(message.unseen) + len(message.name) + _PER_MESSAGE
+
+
+def _estimated_size(message: Message, density: float) -> int:
+    characters = len(message.text) + len(message.unseen) + len(message.name)
+    framing = tokens.PER_MESSAGE * (1 + len(message.calls))
+    return framing + math.ceil(characters * density) + sum(each.tokens for each in message.attachments)
+
+
+class EstimatedFeatures(Features):
+    """For a request that is too long to be read in the time that is left. Its sizes and excerpts rest on samples."""
+
+    def excerpt(self, index: int, limit: int) -> Excerpt:
+        """The start and the end of the message. A text says what it is at the one, and a log ends in its point."""
+        message = self._conversation.messages[index]
+        content = message.content
+        attached = sum(each.tokens for each in message.attachments)
+        size = self._conversation.tokens[index] - attached
+        density = size / max(len(message.text) + len(message.unseen), 1)
+        fixed = size - int(len(content) * density) + tokens.PER_MESSAGE
+        half = min(int((limit - fixed) * _AIM / density), len(content)) // 2
+        # Many messages may have to be shortened, so each gets only its share of the time.
+        most_read = max(READ_IN_TIME * size // self._conversation.total, _SMALLEST_SAMPLE)
+        while True:
+            spans = ((0, half), (len(content) - half, len(content))) if half > 0 else ()
+            total = fixed + tokens.count(spell(content, spans), most_read)
+            if total <= limit or not spans:
+                return Excerpt(index, spans, total)
+            half = int(half * _AIM * limit / total)

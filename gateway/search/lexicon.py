@@ -18,7 +18,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from gateway.config.files import packaged
 from gateway.conversation import digest
+from gateway.search.tokens import encoding
 
 VERSION = 1
 DIMENSIONS = 256
@@ -26,6 +28,8 @@ DIMENSIONS = 256
 NO_TERM = 0
 _BLOCK = 768
 _BUILT_FROM = ("wordllama", "pystemmer", "tokenizers")
+
+_BATCH = 8192
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ def load_lexicon(folder: Path) -> Lexicon:
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         return _read(path)
     # In a process of its own, which neither competes with requests for the interpreter nor leaves 80 MB behind.
-    command = [sys.executable, "-m", f"{__name__}_build"]
+    command = [sys.executable, "-m", __name__]
     root = Path(__file__).parents[2]
     archive = subprocess.run(command, cwd=root, stdout=subprocess.PIPE, check=True).stdout
     draft = path.with_suffix(f".{os.getpid()}.npz")
@@ -85,3 +89,56 @@ def load_lexicon(folder: Path) -> Lexicon:
 def _read(source: Path | io.BytesIO) -> Lexicon:
     with np.load(source) as saved:
         return Lexicon(*(saved[field.name] for field in fields(Lexicon)))
+
+
+def build() -> Lexicon:
+    """From tiktoken's vocabulary and WordLlama's weights. Only the process that builds imports what reads them."""
+    import Stemmer
+
+    tokens = encoding().decode_tokens_bytes(range(len(encoding().token_byte_values())))
+    spellings = ["".join(filter(str.isalnum, token.decode(errors="ignore"))) for token in tokens]
+    stems = Stemmer.Stemmer("english", 0).stemWords([spelling.casefold() for spelling in spellings])
+    terms = {"": NO_TERM}
+    words = ["."]
+    for stem, spelling in zip(stems, spellings, strict=True):
+        # Lower ids are commoner tokens, so a term is embedded in its commonest spelling.
+        if stem not in terms:
+            terms[stem] = len(terms)
+            words.append(spelling)
+    directions, weights = _embed(words)
+    directions[NO_TERM] = 0
+    weights[NO_TERM] = 0
+    halves = directions[:, : DIMENSIONS // 2]
+    half_scales = np.maximum(np.einsum("ij,ij->i", halves, halves, dtype=np.float32), 1) ** -0.5
+    return Lexicon(np.array([terms[stem] for stem in stems], np.int32), directions, weights, half_scales)
+
+
+def _embed(words: list[str]) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+    from safetensors.numpy import load_file
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(packaged("wordllama", "tokenizers", "l2_supercat_tokenizer_config.json")))
+    table = load_file(packaged("wordllama", "weights", "l2_supercat_256.safetensors"))["embedding.weight"]
+    directions = np.empty((len(words), DIMENSIONS), np.int8)
+    weights = np.empty(len(words), np.float32)
+    for start in range(0, len(words), _BATCH):
+        pieces = [e.ids for e in tokenizer.encode_batch_fast(words[start : start + _BATCH], add_special_tokens=False)]
+        sums = np.zeros((len(pieces), DIMENSIONS), np.float32)
+        counts = np.array(list(map(len, pieces)))
+        for place in range(counts.max()):
+            rows = np.flatnonzero(counts > place)
+            sums[rows] += table[[pieces[row][place] for row in rows.tolist()]]
+        lengths = np.linalg.norm(sums, axis=1)
+        directions[start : start + _BATCH] = np.rint(sums * (127 / lengths[:, None]))
+        weights[start : start + _BATCH] = lengths / np.sqrt(counts)
+    return directions, weights
+
+
+if __name__ == "__main__":
+    archive = io.BytesIO()
+    np.savez(archive, **vars(build()))
+    try:
+        sys.stdout.buffer.write(archive.getbuffer())
+    except BrokenPipeError:
+        # A gateway that was stopped meanwhile wants no traceback on its terminal.
+        os._exit(1)

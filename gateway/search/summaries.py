@@ -5,13 +5,13 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
 from gateway.conversation import Message, digest
 from gateway.search.analysis import Analyser
 from gateway.search.index import vectors
-from gateway.search.interfaces import Condenser
 from gateway.search.tokens import count, encode, encoding
 from gateway.state.memory import Cached, Locks
 from gateway.state.store import Store
@@ -28,6 +28,24 @@ _LINE_TOKENS = 32
 _LINE_CHARACTERS = 160
 _READ_CHARACTERS = 1200
 _SENTENCE = re.compile(r"\S.*?(?:[.!?](?=\s)|[。！？]|$)", re.MULTILINE)
+
+
+class Summariser(Protocol):
+    def summarise(self, messages: Sequence[Message], tokens: int) -> str:
+        """In at most `tokens`."""
+
+    def prepare(self, messages: Sequence[Message], tokens: int) -> None:
+        """Returns at once. The same messages are likely to be summarised soon."""
+
+
+class Condenser(Protocol):
+    """A model that shortens text."""
+
+    name: str
+    capacity: int
+    """The most tokens that it reads at once."""
+
+    def condense(self, text: str, tokens: int) -> str: ...
 
 
 class ExtractiveSummariser:

@@ -40,7 +40,7 @@ def condenser(neural):
 @pytest.fixture(scope="module")
 def recogniser():
     need_module("en_core_web_sm", "neural")
-    from gateway.search.spacy_entities import SpacyRecogniser
+    from gateway.search.entities import SpacyRecogniser
 
     return SpacyRecogniser("en_core_web_sm")
 

@@ -12,7 +12,8 @@ from gateway.cancellation import Cancelled, TimeLimit
 from gateway.config.policy import load_policy
 from gateway.engine import Options
 from gateway.models.model import Model
-from gateway.search import estimates, tokens
+from gateway.search import tokens
+from gateway.search.features import READ_IN_TIME
 from harness.calls import ask, code, post
 from harness.conversations import chat, user
 from harness.largest import SHAPES, accepting, chat_of, encoded, log, peak_memory, tool_results
@@ -89,7 +90,7 @@ def tokenised(monkeypatch):
 def test_the_fallback_reads_a_bounded_part_and_still_fills_its_budget(pruner, tokenised, body):
     request = CHAT.parse(body())
     pruned = pruner.fall_back(request, options(budget=20_000))
-    assert sum(tokenised) < 2 * estimates.READ_IN_TIME
+    assert sum(tokenised) < 2 * READ_IN_TIME
     forwarded = Received("POST", "", {}, CHAT.render(request, pruned.rewrite, "model", False))
     assert 15_000 < forwarded.tokens <= 20_000
     newest = request.messages[-1].content

@@ -15,7 +15,7 @@ from gateway.proxy.transports.base import Outbound, Reply, WholeReply
 from gateway.proxy.transports.http import HttpUpstream
 from gateway.proxy.transports.local import LocalServers
 from gateway.proxy.transports.remote import Remote
-from gateway.search.interfaces import RemoteModels
+from gateway.search.components import RemoteModels
 
 
 class Upstreams:
