@@ -181,7 +181,9 @@ class Conversation:
 
     def block(self, index: int) -> range:
         """A call with all its results, or a message alone. Pairing is by position, since clients reuse ids."""
-        shape, start, stop = self.shape, index, index + 1
+        shape = self.shape
+        start = index
+        stop = index + 1
         if shape[index] in "us":
             return range(start, stop)
         while shape[start] in "ts" and start > self.head:

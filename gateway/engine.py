@@ -125,7 +125,8 @@ class Engine:
         lineage = None
         if _is_worth_remembering(request, policy, ledger):
             lineage = Lineage(conversation, digest(options.scope, policy.fingerprint), request.schemas)
-            if previous := self._plans.find(lineage):
+            previous = self._plans.find(lineage)
+            if previous:
                 ledger = replace(ledger, previous=previous, age=options.time - previous.time)
             if ledger.in_doubt:
                 ledger = replace(ledger, pauses=self._pauses.get(options.scope) or ())
@@ -166,7 +167,8 @@ class Engine:
         bill, settled = _settled(pruned, usage)
         if pruned.lineage:
             self._plans.save(pruned.lineage, settled)
-        if pauses := pruned.ledger.pauses_after(pruned.plan, pruned.marked, usage):
+        pauses = pruned.ledger.pauses_after(pruned.plan, pruned.marked, usage)
+        if pauses:
             self._pauses.put(pruned.options.scope, pauses)
         return bill
 

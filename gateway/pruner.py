@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from gateway import jsonio
 from gateway.apis.base import Json, Progress, Request, Wire
-from gateway.apis.fields import counted, event_data
+from gateway.apis.fields import count_at, event_data
 from gateway.apis.stitchers import stitcher_for
 from gateway.config.files import SHIPPED, parse_tokens
 from gateway.config.policy import Policy, load_policy
@@ -23,7 +23,7 @@ from gateway.engine import Engine, Options, Pruned
 from gateway.models.known import known_model
 from gateway.models.model import Bill, Model
 from gateway.policies.auto import MOST_ASKS
-from gateway.sdk import Result, as_json, parse_body, result_of, usage_of
+from gateway.sdk import Result, as_sent, parse_body, result_of, usage_of
 from gateway.search.components import RemoteModels
 from gateway.search.tokens import count
 from gateway.state.store import Store, open_store
@@ -64,7 +64,7 @@ class AskLoop:
     def discard(self, pruned: Pruned, ask: Ask, progress: Progress) -> None:
         model = pruned.options.model
         reported = progress.usage.reported if progress.usage else {}
-        tokens = counted(reported, "completion_tokens") or counted(reported, "output_tokens") or 0
+        tokens = count_at(reported, "completion_tokens") or count_at(reported, "output_tokens") or 0
         if not (tokens and progress.ended):
             # A call that is cancelled has reported no output, or only its first token.
             tokens = max(tokens, round(count(clean(self.stitcher.output)) * model.scale))
@@ -188,7 +188,8 @@ class Pruner(Engine):
                 yield from calls.take_end()
             finally:
                 asked = calls.settle()
-                if close := getattr(events, "close", None):
+                close = getattr(events, "close", None)
+                if close:
                     close()
 
     async def astream(
@@ -212,7 +213,8 @@ class Pruner(Engine):
                     yield shown
             finally:
                 asked = calls.settle()
-                if close := getattr(events, "aclose", None) or getattr(events, "close", None):
+                close = getattr(events, "aclose", None) or getattr(events, "close", None)
+                if close:
                     await close()
 
     def close(self) -> None:
@@ -221,13 +223,13 @@ class Pruner(Engine):
             self._own_store.close()
 
     def _options(self, request: Request, call: CallOptions) -> Options:
-        if unknown := call.keys() - CallOptions.__annotations__.keys():
+        unknown = call.keys() - CallOptions.__annotations__.keys()
+        if unknown:
             raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
         target, model = self._described(request.model)
-        if reference := call.get("policy"):
-            policy = self._policy(reference)
-        else:
-            policy = self._default_policy or self._policy(target.policy)
+        reference = call.get("policy")
+        chosen = self._policy(reference) if reference else self._default_policy
+        policy = chosen or self._policy(target.policy)
         budgets = [parse_tokens(call.get("budget"), "budget"), self._budget, target.budget]
         budget = min(filter(None, budgets), default=None)
         scope = digest(call.get("user", "").encode(errors="replace"), target.name.encode(errors="replace"))
@@ -269,7 +271,7 @@ class _Calls:
 
     def take_reply(self, reply: Reply) -> Reply:
         self._progress = Progress(usage=usage_of(self._wire, reply), ended=True)
-        data = reply if isinstance(reply, bytes) else jsonio.dumps(reply, as_json)
+        data = reply if isinstance(reply, bytes) else jsonio.dumps(reply, as_sent)
         cleaned = self.stitcher.whole(data)
         if cleaned is data or self.stitcher.ask:
             return reply
@@ -278,7 +280,7 @@ class _Calls:
         return cast(Reply, cleaned if isinstance(reply, bytes) else jsonio.loads(cleaned))
 
     def take_event(self, event: object) -> list[Json]:
-        source = b"data: %b\n\n" % jsonio.dumps(event, as_json)
+        source = b"data: %b\n\n" % jsonio.dumps(event, as_sent)
         self._wire.follow(source, self._progress)
         return list(map(event_data, self.stitcher.feed(source)))
 
@@ -288,7 +290,8 @@ class _Calls:
     def settle(self) -> bool:
         """True if the model asked, so that a further call is due."""
         self._pruner.settle(self._pruned, self._progress.usage)
-        if ask := self.stitcher.ask:
+        ask = self.stitcher.ask
+        if ask:
             self._loop.discard(self._pruned, ask, self._progress)
         return ask is not None
 

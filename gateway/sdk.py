@@ -64,14 +64,14 @@ def _encoded(body: Mapping[str, Any]) -> bytes:
     fields = {}
     for name, value in body.items():
         try:
-            fields[name] = jsonio.dumps(value, as_json)
+            fields[name] = jsonio.dumps(value, as_sent)
         except (TypeError, RecursionError) as error:
             if name in _HISTORY:
                 raise InvalidRequest(f"Invalid '{name}': {error}.", name) from None
     return jsonio.join_object(fields)
 
 
-def as_json(value: object) -> object:
+def as_sent(value: object) -> object:
     """An SDK's own object, such as a reply that was appended to the history, as the SDK would send it."""
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
@@ -111,6 +111,6 @@ def usage_of(wire: Wire, reply: object) -> Usage | None:
     if isinstance(reply, bytes):
         return wire.usage(reply)
     usage = reply.get("usage", reply) if isinstance(reply, Mapping) else getattr(reply, "usage", reply)
-    data = jsonio.dumps({"usage": usage}, as_json)
+    data = jsonio.dumps({"usage": usage}, as_sent)
     # LiteLLM reports in the shape of chat completions, whatever the API.
     return CHAT.usage(data) or wire.usage(data)

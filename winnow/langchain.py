@@ -13,7 +13,7 @@ from gateway import jsonio
 from gateway.apis.base import Json
 from gateway.apis.rendering import parts
 from gateway.errors import described
-from gateway.sdk import as_json
+from gateway.sdk import as_sent
 from winnow import Pruner, Result
 
 __all__ = ["WinnowMiddleware"]
@@ -106,14 +106,15 @@ def _restored(sent: Json, messages: Sequence[BaseMessage], chats: Sequence[Json]
     """The agent's own message, or a copy of it with the content that pruning gave it."""
     message = messages[sent["index"]]
     content = sent["content"]
-    if content and (mark := sent.get("cache_control")):
+    mark = sent.get("cache_control")
+    if content and mark:
         *others, last = parts(content)
         content = [*others, {**last, "cache_control": mark}]
     if content == chats[sent["index"]]["content"]:
         return message
     if isinstance(message.content, list):
         # A part that passed through JSON may have changed its types, as bytes do.
-        own = {jsonio.dumps(part, as_json): part for part in message.content}
+        own = {jsonio.dumps(part, as_sent): part for part in message.content}
         content = [own.get(jsonio.dumps(part), part) for part in parts(content)]
         content += filter(_is_call, message.content)
     return message.model_copy(update={"content": content})

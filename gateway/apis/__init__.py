@@ -9,7 +9,9 @@ from gateway.apis.fields import decoded
 from gateway.apis.messages import Messages
 from gateway.apis.responses import Responses
 
-CHAT, RESPONSES, MESSAGES = Chat(), Responses(), Messages()
+CHAT = Chat()
+RESPONSES = Responses()
+MESSAGES = Messages()
 WIRES: tuple[Wire, ...] = (CHAT, RESPONSES, MESSAGES)
 
 # Inside a JSON string a quote is escaped, so these match only a body's structure.

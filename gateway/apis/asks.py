@@ -41,7 +41,7 @@ def parse_ask(text: str) -> Ask:
     return Ask(tuple(ranges), clean(words[:LONGEST_SEARCH]))
 
 
-def merged(asks: Sequence[Ask]) -> Ask:
+def merged_asks(asks: Sequence[Ask]) -> Ask:
     ranges = [numbers for ask in asks for numbers in ask.ranges]
     words = " ".join(ask.words for ask in asks if ask.words)
     return Ask(tuple(ranges[:MOST_RANGES]), words[:LONGEST_SEARCH])
@@ -123,7 +123,8 @@ class Scanner:
 
     def _skip_fence(self, last: bool) -> bool:
         """Drops the end of a code fence whose start went with a tag. False while more of it may come."""
-        if self._in_fence and (fence := _CLOSING_FENCE.match(self.held)):
+        fence = _CLOSING_FENCE.match(self.held) if self._in_fence else None
+        if fence:
             if fence.end() == len(self.held) and not last:
                 return False
             self._take(fence.end())

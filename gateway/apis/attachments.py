@@ -40,10 +40,11 @@ _OBJECT_STREAM_BYTES = 2**17
 
 def image(data: str, detail: object = None) -> Attachment:
     data = _payload(data)
-    tokens = ORIGINAL_IMAGE if detail == "original" else IMAGE
     if detail == "low":
-        tokens = LOW_DETAIL_IMAGE
-    elif size := _dimensions(_decoded(data[:_IMAGE_HEADER])):
+        return _attachment("image", LOW_DETAIL_IMAGE, data)
+    tokens = ORIGINAL_IMAGE if detail == "original" else IMAGE
+    size = _dimensions(_decoded(data[:_IMAGE_HEADER]))
+    if size:
         width, height = size
         tiles = math.ceil(width / _TILE) * math.ceil(height / _TILE)
         by_tiles = LOW_DETAIL_IMAGE + _PER_TILE * tiles

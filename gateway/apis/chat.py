@@ -14,7 +14,7 @@ from gateway.apis.caching import marked, marks_of
 from gateway.apis.content import REMEMBERED, MessageBuilder
 from gateway.apis.fields import (
     choice,
-    counted,
+    count_at,
     event_data,
     expect,
     history,
@@ -109,17 +109,17 @@ def error_details(error: WinnowError) -> Json:
 def read_usage(reply: Json, total: str) -> Usage | None:
     """`total` names the prompt's count. DeepSeek and litellm have fields of their own for the cache."""
     usage: Any = reply.get("usage")
-    prompt = counted(usage, total)
+    prompt = count_at(usage, total)
     if not prompt:
         return None
     details = f"{total}_details"
-    cached = counted(usage, details, "cached_tokens")
+    cached = count_at(usage, details, "cached_tokens")
     if cached is None:
-        cached = counted(usage, "prompt_cache_hit_tokens")
-    written = counted(usage, details, "cache_write_tokens")
+        cached = count_at(usage, "prompt_cache_hit_tokens")
+    written = count_at(usage, details, "cache_write_tokens")
     if written is None:
-        written = counted(usage, "cache_creation_input_tokens")
-    written_long = counted(usage, details, "cache_creation_token_details", "ephemeral_1h_input_tokens")
+        written = count_at(usage, "cache_creation_input_tokens")
+    written_long = count_at(usage, details, "cache_creation_token_details", "ephemeral_1h_input_tokens")
     tier = reply.get("service_tier")
     return Usage(prompt, cached, written, usage, written_long, tier if isinstance(tier, str) else None)
 

@@ -55,7 +55,9 @@ class MessageBuilder:
         if isinstance(content, list):
             for place, part in enumerate(content):
                 self.read_part(part, f"{param}[{place}]")
-        elif text := optional(content, str, param):
+            return self
+        text = optional(content, str, param)
+        if text:
             self.texts.append(text)
         return self
 

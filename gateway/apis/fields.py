@@ -111,7 +111,7 @@ def reply_data(reply: bytes) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def counted(value: object, *path: str) -> int | None:
+def count_at(value: object, *path: str) -> int | None:
     """The count at `path` in an upstream's JSON, if there is one."""
     for name in path:
         value = value.get(name) if isinstance(value, dict) else None
@@ -158,7 +158,8 @@ def check_values(body: bytes) -> bytes:
 def _most_values(body: bytes) -> int:
     """The same count without regard to strings, which is quicker."""
     data = np.frombuffer(body, np.uint8)
-    return sum(int(np.count_nonzero(_opens_value(data[at : at + _PIECE]))) for at in range(0, len(data), _PIECE))
+    pieces = (data[start : start + _PIECE] for start in range(0, len(data), _PIECE))
+    return sum(int(np.count_nonzero(_opens_value(piece))) for piece in pieces)
 
 
 def _opens_value(piece: NDArray[np.uint8]) -> NDArray[np.bool_]:

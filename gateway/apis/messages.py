@@ -12,7 +12,7 @@ from gateway.apis.caching import marked, marks_of
 from gateway.apis.content import REMEMBERED, MessageBuilder, typed
 from gateway.apis.fields import (
     choice,
-    counted,
+    count_at,
     decoded,
     event_data,
     expect,
@@ -283,9 +283,9 @@ def _edited(content: Any, edit: WireEdit) -> Any:
 
 
 def _usage(usage: Any) -> Usage | None:
-    cached = counted(usage, "cache_read_input_tokens")
-    written = counted(usage, "cache_creation_input_tokens")
-    prompt = (counted(usage, "input_tokens") or 0) + (cached or 0) + (written or 0)
+    cached = count_at(usage, "cache_read_input_tokens")
+    written = count_at(usage, "cache_creation_input_tokens")
+    prompt = (count_at(usage, "input_tokens") or 0) + (cached or 0) + (written or 0)
     if not prompt:
         return None
-    return Usage(prompt, cached, written, usage, counted(usage, "cache_creation", "ephemeral_1h_input_tokens"))
+    return Usage(prompt, cached, written, usage, count_at(usage, "cache_creation", "ephemeral_1h_input_tokens"))

@@ -5,8 +5,8 @@ from typing import Any
 
 from gateway.apis.asks import split_asks
 from gateway.apis.base import Json, Wire
-from gateway.apis.fields import counted
-from gateway.apis.stitching import UNANSWERED, Event, Kind, Slot, Stitcher
+from gateway.apis.fields import count_at
+from gateway.apis.stitching import UNANSWERED, Event, EventKind, Slot, Stitcher
 
 
 def _object(value: Any) -> Json:
@@ -46,7 +46,7 @@ class ChatStitcher(Stitcher):
         if len(choices) > 1:
             apart = [self._read({**event.data, "choices": [choice]}) for choice in choices]
             return [shown for each in apart for shown in self._take(each)]
-        index = counted(choices[0], "index") if choices else None
+        index = count_at(choices[0], "index") if choices else None
         if not index or index == self._index:
             return super()._take(event)
         if index not in self._other_choices:
@@ -58,18 +58,18 @@ class ChatStitcher(Stitcher):
     def _read(self, data: Json) -> Event:
         choices = _objects(data.get("choices"))
         if not choices:
-            return Event(data, Kind.FAILS if data.get("error") else Kind.FOLLOWS)
+            return Event(data, EventKind.FAILS if data.get("error") else EventKind.FOLLOWS)
         self._latest = data
         delta = _object(choices[0].get("delta"))
         event = self._message(data, delta)
         signed = _is_signed(delta)
         self._signed = self._signed or signed
         if delta.get("tool_calls") or delta.get("function_call"):
-            event.kind = Kind.CALLS
+            event.kind = EventKind.CALLS
         elif choices[0].get("finish_reason") or delta.get("refusal"):
-            event.kind = Kind.FAILS if data.get("error") else Kind.ENDS
+            event.kind = EventKind.FAILS if data.get("error") else EventKind.ENDS
         elif event.reasoning or signed:
-            event.kind = Kind.WAITS if self._signed else Kind.REASONS
+            event.kind = EventKind.WAITS if self._signed else EventKind.REASONS
         return event
 
     def _message(self, data: Json, message: Json) -> Event:
@@ -84,7 +84,7 @@ class ChatStitcher(Stitcher):
             message = _object(choice.get("message"))
             yield self._message(reply, message)
             if message.get("tool_calls") or message.get("function_call"):
-                yield Event(reply, Kind.CALLS)
+                yield Event(reply, EventKind.CALLS)
 
     def _delta(self, text: str) -> Event:
         head: Json = {name: self._latest[name] for name in ("id", "object", "created", "model") if name in self._latest}
@@ -144,29 +144,31 @@ class MessagesStitcher(Stitcher):
     def _read(self, data: Json) -> Event:
         match data.get("type"):
             case "content_block_delta":
-                return self._block(data, _object(data.get("delta")), Kind.FOLLOWS)
+                return self._block(data, _object(data.get("delta")), EventKind.FOLLOWS)
             case "content_block_start":
                 block = _object(data.get("content_block"))
                 if block.get("type") == "text":
-                    self._text_index = counted(data, "index")
-                return self._block(data, block, Kind.WAITS if block.get("type") in self._NOT_CALLS else Kind.CALLS)
+                    self._text_index = count_at(data, "index")
+                kind = EventKind.WAITS if block.get("type") in self._NOT_CALLS else EventKind.CALLS
+                return self._block(data, block, kind)
             case "content_block_stop" if data.get("index") == self._text_index:
-                return Event(data, Kind.CLOSES)
+                return Event(data, EventKind.CLOSES)
             case "message_start":
                 self._usage = _object(_object(data.get("message")).get("usage"))
-                return Event(data, Kind.WAITS)
+                return Event(data, EventKind.WAITS)
             case "message_delta" | "message_stop":
-                return Event(data, Kind.ENDS)
+                return Event(data, EventKind.ENDS)
             case "error":
-                return Event(data, Kind.FAILS)
+                return Event(data, EventKind.FAILS)
         return Event(data)
 
-    def _block(self, data: Json, block: Json, kind: Kind) -> Event:
+    def _block(self, data: Json, block: Json, kind: EventKind) -> Event:
         return Event(data, kind, _slots([block], "text"), _string(block.get("thinking")))
 
     def _parts(self, reply: Json) -> Iterator[Event]:
         for block in _objects(reply.get("content")):
-            yield self._block(reply, block, Kind.FOLLOWS if block.get("type") in self._NOT_CALLS else Kind.CALLS)
+            kind = EventKind.FOLLOWS if block.get("type") in self._NOT_CALLS else EventKind.CALLS
+            yield self._block(reply, block, kind)
 
     def _delta(self, text: str) -> Event:
         delta = {"type": "text_delta", "text": text}
@@ -178,7 +180,7 @@ class MessagesStitcher(Stitcher):
     def _relay(self, event: Event) -> bool:
         data = event.data
         kind = data.get("type")
-        index = counted(data, "index")
+        index = count_at(data, "index")
         if kind == "message_start":
             self._opened = True
             return not self._continues
@@ -242,25 +244,24 @@ class ResponsesStitcher(Stitcher):
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
                 return Event(data, reasoning=_string(data.get("delta")))
             case "response.output_item.added":
-                return Event(
-                    data, Kind.WAITS if _object(data.get("item")).get("type") in self._NOT_CALLS else Kind.CALLS
-                )
+                item = _object(data.get("item"))
+                return Event(data, EventKind.WAITS if item.get("type") in self._NOT_CALLS else EventKind.CALLS)
             case "response.content_part.added":
-                return Event(data, Kind.WAITS)
+                return Event(data, EventKind.WAITS)
             case "response.refusal.delta":
-                return Event(data, Kind.ENDS)
+                return Event(data, EventKind.ENDS)
             case "response.failed" | "error":
-                return Event(data, Kind.FAILS)
+                return Event(data, EventKind.FAILS)
         # Some servers send no deltas, and the text first comes in an event that would otherwise repeat it.
         repeated = _repeated(data)
         slots = repeated if repeated and self._note_text(data) else []
         if kind in ("response.completed", "response.incomplete"):
-            return Event(data, Kind.ENDS, slots)
-        return Event(data, Kind.CLOSES if repeated else Kind.FOLLOWS, slots)
+            return Event(data, EventKind.ENDS, slots)
+        return Event(data, EventKind.CLOSES if repeated else EventKind.FOLLOWS, slots)
 
     def _note_text(self, data: Json) -> bool:
         """False if some text has come before for the part, the item or the response that the event is about."""
-        path = tuple(counted(data, name) or 0 for name in ("output_index", "content_index") if name in data)
+        path = tuple(count_at(data, name) or 0 for name in ("output_index", "content_index") if name in data)
         if path in self._scanned:
             return False
         self._scanned.update([(), path[:1], path])
@@ -269,7 +270,7 @@ class ResponsesStitcher(Stitcher):
     def _parts(self, reply: Json) -> Iterator[Event]:
         for item in _objects(reply.get("output")):
             if item.get("type") not in self._NOT_CALLS:
-                yield Event(reply, Kind.CALLS)
+                yield Event(reply, EventKind.CALLS)
             for slot in _texts([item]):
                 yield Event(reply, slots=[slot])
 
@@ -278,7 +279,8 @@ class ResponsesStitcher(Stitcher):
 
     def _closing(self, text: str) -> list[Event]:
         events: list[Json] = []
-        if opening := self._open_part:
+        opening = self._open_part
+        if opening:
             place = {name: opening.get(name) for name in ("item_id", "output_index", "content_index")}
             part = {"type": "output_text", "text": text, "annotations": []}
             events.append({"type": "response.output_text.done", **place, "text": text, "logprobs": []})
@@ -303,12 +305,12 @@ class ResponsesStitcher(Stitcher):
         if self._continues and response:
             event.set(response, "id", self._id)
             event.set(response, "output", [*self._earlier, *_objects(response.get("output"))])
-        index = counted(data, "output_index")
+        index = count_at(data, "output_index")
         if index is not None:
             event.set(data, "output_index", index + len(self._earlier))
         if self._continues or self._edited or self.ask:
             event.set(data, "sequence_number", self._sequence_number)
-        self._sequence_number = (counted(data, "sequence_number") or 0) + 1
+        self._sequence_number = (count_at(data, "sequence_number") or 0) + 1
         return True
 
     def _remove_tags(self, event: Event) -> None:
@@ -319,7 +321,7 @@ class ResponsesStitcher(Stitcher):
                 event.set(holder, "logprobs", [])
 
     def _follow_items(self, data: Json) -> None:
-        index = counted(data, "output_index") or 0
+        index = count_at(data, "output_index") or 0
         place = index + len(self._earlier)
         match data.get("type"):
             case "response.output_item.added":

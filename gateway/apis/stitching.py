@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from gateway import jsonio
-from gateway.apis.asks import Scanner, merged, split_asks
+from gateway.apis.asks import Scanner, merged_asks, split_asks
 from gateway.apis.base import Json
 from gateway.apis.fields import encode_event, event_data, reply_data
 from gateway.conversation import Ask
@@ -22,7 +22,7 @@ Slot = tuple[Json, str]
 """An object of a reply, and its field that holds some of the answer's text."""
 
 
-class Kind(Enum):
+class EventKind(Enum):
     WAITS = auto()
     """It opens the reply or a block, or is signed reasoning: of use only if this call is the one that answers."""
     FOLLOWS = auto()
@@ -37,14 +37,14 @@ class Kind(Enum):
     FAILS = auto()
 
 
-_FINAL = (Kind.CALLS, Kind.ENDS, Kind.FAILS)
-_AFTER_TEXT = (Kind.CLOSES, *_FINAL)
+_FINAL = (EventKind.CALLS, EventKind.ENDS, EventKind.FAILS)
+_AFTER_TEXT = (EventKind.CLOSES, *_FINAL)
 
 
 @dataclass(slots=True)
 class Event:
     data: Json
-    kind: Kind = Kind.FOLLOWS
+    kind: EventKind = EventKind.FOLLOWS
     slots: Sequence[Slot] = ()
     reasoning: str = ""
     source: bytes = b""
@@ -109,7 +109,7 @@ class Stitcher(ABC):
         if self.ask:
             return []
         data = event_data(source)
-        event = self._read(data) if data else Event(data, Kind.ENDS if b"data:" in source else Kind.FOLLOWS)
+        event = self._read(data) if data else Event(data, EventKind.ENDS if b"data:" in source else EventKind.FOLLOWS)
         event.source = source
         return self._take(event)
 
@@ -120,7 +120,7 @@ class Stitcher(ABC):
 
     def finish(self) -> list[bytes]:
         """For a stream that stops without its last event."""
-        return [] if self.ask else self._take(Event({}, Kind.FAILS))
+        return [] if self.ask else self._take(Event({}, EventKind.FAILS))
 
     def whole(self, body: bytes) -> bytes:
         """A reply that was not streamed, without its tags. Empty if the model asked."""
@@ -132,7 +132,7 @@ class Stitcher(ABC):
         asks: list[Ask] = []
         called = False
         for part in parts:
-            called = called or part.kind is Kind.CALLS
+            called = called or part.kind is EventKind.CALLS
             text, found = split_asks(part.text, self._tag)
             if not called:
                 asks += found
@@ -140,7 +140,7 @@ class Stitcher(ABC):
                 self._edited = True
                 part.set_text(text)
         if asks and self._may_ask:
-            self.ask = merged(asks)
+            self.ask = merged_asks(asks)
             return b""
         if not self._edited:
             return body
@@ -159,22 +159,22 @@ class Stitcher(ABC):
         for piece in self._scanner.feed(text, last=kind in _AFTER_TEXT):
             if isinstance(piece, str):
                 self._ready += piece
-            elif self._may_ask and kind is not Kind.FAILS:
+            elif self._may_ask and kind is not EventKind.FAILS:
                 self.ask = piece
                 return self._interrupt()
-        if kind is Kind.CALLS:
+        if kind is EventKind.CALLS:
             self._may_ask = False
             self._answered = True
-        if kind is Kind.WAITS:
+        if kind is EventKind.WAITS:
             self._live = False
         if kind in _AFTER_TEXT:
             return self._end_text(kind)
-        if self._scanner.held or not (self._live or kind is Kind.REASONS or self._ready.strip()):
+        if self._scanner.held or not (self._live or kind is EventKind.REASONS or self._ready.strip()):
             return []
         self._place_text()
         return self._release()
 
-    def _end_text(self, kind: Kind) -> list[bytes]:
+    def _end_text(self, kind: EventKind) -> list[bytes]:
         emptied = self._scanner.removed and not (self._said or self._ready.strip())
         if emptied and self._answered:
             self._ready = ""

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from gateway.audit.explanation import failure
-from gateway.audit.queries import MODES, LogTable, Row, Selection
+from gateway.audit.queries import MODES, Criteria, LogTable, Row
 
 MOST_GROUPS = 20
 PAGE_LENGTH = 25
@@ -48,14 +48,14 @@ class Dashboard:
         self._log: LogTable | None = None
         self._release_timer: threading.Timer | None = None
 
-    def overview(self, selection: Selection, by: str, worst_first: bool, offset: int) -> Row:
+    def overview(self, criteria: Criteria, by: str, worst_first: bool, offset: int) -> Row:
         """`offset` is how many seconds the reader's time zone is ahead of UTC."""
         now = datetime.now(UTC).timestamp()
-        with self._current(selection.since) as log:
-            report = log.report(selection, by, MOST_GROUPS, worst_first)
-            modes = {mode: log.brief(replace(selection, mode=mode)) for mode in MODES}
+        with self._current(criteria.since) as log:
+            report = log.report(criteria, by, MOST_GROUPS, worst_first)
+            modes = {mode: log.brief(replace(criteria, mode=mode)) for mode in MODES}
             oldest = min(brief["oldest"] or now for brief in modes.values())
-            start = selection.since.timestamp() if selection.since else oldest
+            start = criteria.since.timestamp() if criteria.since else oldest
             step = _step(now - start)
             return {
                 "time": now,
@@ -63,23 +63,23 @@ class Dashboard:
                 "groups": report.groups,
                 "more_groups": report.more_groups,
                 "modes": modes,
-                "failures": [_with_failure(row) for row in log.failures(selection)],
-                "streak": _with_failure(log.streak(selection)),
+                "failures": [_with_failure(row) for row in log.failures(criteria)],
+                "streak": _with_failure(log.streak(criteria)),
                 "unreadable_lines": log.unreadable_lines(),
                 "timeline": {
                     "first": (start + offset) // step * step - offset,
                     "last": (now + offset) // step * step - offset,
                     "step": step,
-                    "rows": log.series(selection, step, offset),
+                    "rows": log.series(criteria, step, offset),
                 },
             }
 
-    def requests(self, selection: Selection, kind: str | None, words: str, page: int) -> Row:
+    def requests(self, criteria: Criteria, kind: str | None, words: str, page: int) -> Row:
         """The first page is 1."""
         now = datetime.now(UTC).timestamp()
         rows = range((page - 1) * PAGE_LENGTH, page * PAGE_LENGTH)
-        with self._current(selection.since) as log:
-            count, found = log.requests(selection, kind, words, rows)
+        with self._current(criteria.since) as log:
+            count, found = log.requests(criteria, kind, words, rows)
         return {"time": now, "count": count, "skipped": rows.start, "rows": [_with_failure(row) for row in found]}
 
     @contextmanager

@@ -123,7 +123,7 @@ _LISTED = """request_id, epoch_ms(time) / 1000 AS time, client, session, model, 
 
 
 @dataclass(frozen=True)
-class Selection:
+class Criteria:
     """Which records count."""
 
     mode: Mode | None = None
@@ -189,50 +189,50 @@ class LogTable:
         [(count,)] = self._database.execute(sql, {"files": self._in_period}).fetchall()
         return int(count)
 
-    def total(self, selection: Selection) -> Row:
-        [figures] = self._query(selection, f"SELECT {_select(tuple(_FIGURES))} FROM records")
-        return figures | self._conversations(selection, "NULL").get(None, _NO_CONVERSATIONS)
+    def total(self, criteria: Criteria) -> Row:
+        [figures] = self._query(criteria, f"SELECT {_select(tuple(_FIGURES))} FROM records")
+        return figures | self._conversations(criteria, "NULL").get(None, _NO_CONVERSATIONS)
 
-    def report(self, selection: Selection, by: str, most: int | None = None, worst_first: bool = False) -> Report:
+    def report(self, criteria: Criteria, by: str, most: int | None = None, worst_first: bool = False) -> Report:
         """Days come in order. Other groups come busiest first, or with `worst_first` those that saved least."""
         key = _KEYS[by]
         order = "sum(saved), key" if worst_first else "count(*) DESC, key"
-        ranked = self._query(selection, f"SELECT {key} AS key FROM records GROUP BY key ORDER BY {order}")
+        ranked = self._query(criteria, f"SELECT {key} AS key FROM records GROUP BY key ORDER BY {order}")
         keys = [row["key"] for row in ranked]
         chosen = (sorted(keys) if by == "day" else keys)[:most]
         rows = self._query(
-            selection,
+            criteria,
             f"""SELECT key, {_select(tuple(_FIGURES))} FROM (SELECT *, {key} AS key FROM records)
                 WHERE key IS NULL OR key IN (SELECT unnest($chosen::VARCHAR[])) GROUP BY key""",
             chosen=chosen,
         )
         figures = {row["key"]: row for row in rows}
-        conversations = self._conversations(selection, key)
+        conversations = self._conversations(criteria, key)
         groups = [figures[each] | conversations.get(each, _NO_CONVERSATIONS) for each in chosen]
-        return Report(self.total(selection), groups, len(keys) - len(chosen))
+        return Report(self.total(criteria), groups, len(keys) - len(chosen))
 
-    def brief(self, selection: Selection) -> Row:
+    def brief(self, criteria: Criteria) -> Row:
         """The main figures, and the times of the oldest and the newest request."""
         times = "epoch_ms(min(time)) / 1000 AS oldest, epoch_ms(max(time)) / 1000 AS newest"
-        [row] = self._query(selection, f"SELECT {_select(_BRIEF)}, {times} FROM records")
+        [row] = self._query(criteria, f"SELECT {_select(_BRIEF)}, {times} FROM records")
         return row
 
-    def series(self, selection: Selection, step: int, offset: int) -> list[Row]:
+    def series(self, criteria: Criteria, step: int, offset: int) -> list[Row]:
         """By spans of `step` seconds, which start on round times of a zone that is `offset` seconds ahead of UTC."""
         start = "(epoch_ms(time) // 1000 + $offset) // $step * $step - $offset"
         sql = f"SELECT {start} AS start, {_select(_SERIES)} FROM records GROUP BY start ORDER BY start"
-        return self._query(selection, sql, step=step, offset=offset)
+        return self._query(criteria, sql, step=step, offset=offset)
 
-    def failures(self, selection: Selection) -> list[Row]:
+    def failures(self, criteria: Criteria) -> list[Row]:
         """Each kind of failure, the commonest first."""
         sql = """SELECT status, error, max(blame) AS blame, count(*) AS requests FROM records WHERE failed
                  GROUP BY status, error ORDER BY requests DESC, status, error"""
-        return self._query(selection, sql)
+        return self._query(criteria, sql)
 
-    def streak(self, selection: Selection) -> Row:
+    def streak(self, criteria: Criteria) -> Row:
         """How many requests have failed since the last that succeeded, and how the newest of them did."""
         [row] = self._query(
-            selection,
+            criteria,
             """SELECT count(*) AS requests, coalesce(arg_max(status, time), 200) AS status,
                       arg_max_null(error, time) AS error, arg_max_null(blame, time) AS blame
                FROM records
@@ -240,7 +240,7 @@ class LogTable:
         )
         return row
 
-    def requests(self, selection: Selection, kind: str | None, words: str, rows: range) -> tuple[int, list[Row]]:
+    def requests(self, criteria: Criteria, kind: str | None, words: str, rows: range) -> tuple[int, list[Row]]:
         """How many requests are of this kind and have `words` in their id or a name, and some of them, newest first."""
         conditions = [KINDS[kind]] if kind else ["true"]
         values: Row = {}
@@ -249,35 +249,35 @@ class LogTable:
             conditions.append(" OR ".join(["starts_with(request_id, lower($words))", *matches]))
             values["words"] = words
         found = f"FROM records WHERE ({') AND ('.join(conditions)})"
-        [counted] = self._query(selection, f"SELECT count(*) AS requests {found}", **values)
+        [counted] = self._query(criteria, f"SELECT count(*) AS requests {found}", **values)
         sql = f"SELECT {_LISTED} {found} ORDER BY records.time DESC, request_id LIMIT $limit OFFSET $offset"
-        return counted["requests"], self._query(selection, sql, limit=len(rows), offset=rows.start, **values)
+        return counted["requests"], self._query(criteria, sql, limit=len(rows), offset=rows.start, **values)
 
-    def _conversations(self, selection: Selection, key: str) -> dict[str | None, Row]:
+    def _conversations(self, criteria: Criteria, key: str) -> dict[str | None, Row]:
         rows = self._query(
-            selection,
+            criteria,
             f"""SELECT key, count(*) AS conversations, count(if(losing, 1, NULL)) AS losing_conversations,
                        sum(if(losing, -balance, 0)) AS losing_cost
                 FROM ({_CONVERSATIONS.format(key=key)}) GROUP BY key""",
         )
         return {row.pop("key"): row for row in rows}
 
-    def _query(self, selection: Selection, sql: str, **values: object) -> list[Row]:
+    def _query(self, criteria: Criteria, sql: str, **values: object) -> list[Row]:
         """`sql` reads `records`, which are the selected ones."""
         conditions = []
-        values["as_planned"] = selection.mode == "shadow"
-        if selection.mode:
+        values["as_planned"] = criteria.mode == "shadow"
+        if criteria.mode:
             conditions.append("shadow = $as_planned")
-        if selection.since:
+        if criteria.since:
             conditions.append("time >= $since")
-            values["since"] = _in_utc(selection.since)
-        if selection.until:
+            values["since"] = _in_utc(criteria.since)
+        if criteria.until:
             conditions.append("time <= $until")
-            values["until"] = _in_utc(selection.until)
+            values["until"] = _in_utc(criteria.until)
         for name in _COLUMNS:
-            if name in selection.fields:
+            if name in criteria.fields:
                 conditions.append(f"coalesce({name}::VARCHAR, '') = ${name}")
-                values[name] = selection.fields[name]
+                values[name] = criteria.fields[name]
         records = " AND ".join([_RECORDS, *conditions])
         cursor = self._database.execute(f"WITH records AS NOT MATERIALIZED ({records}) {sql}", values)
         names = [column[0] for column in cursor.description]

@@ -67,7 +67,9 @@ def saving(tokens_in: int, tokens_out: int) -> str:
 
 
 def console_line(record: Record) -> str:
-    parts = [f"{record.time[11:19]}Z {record.status} {printable(record.model or '-')} {record.policy or '-'}"]
+    clock = record.time[11:19]
+    model = printable(record.model or "-")
+    parts = [f"{clock}Z {record.status} {model} {record.policy or '-'}"]
     if record.plan:
         size = saving(record.tokens_in, record.tokens_out)
         parts.append(f"shadow, would be {size}" if record.shadow else size)

@@ -158,7 +158,8 @@ _CODEX_ELSEWHERE = {
 def _codex(invocation: Invocation) -> Launch:
     options, rest = _split_at_dashes(invocation.arguments)
     for option in options:
-        if reason := _CODEX_ELSEWHERE.get(option.partition("=")[0]):
+        reason = _CODEX_ELSEWHERE.get(option.partition("=")[0])
+        if reason:
             raise _cannot_pass(f"with {option}, Codex {reason}")
     layers = _codex_layers(options)
     provider = _lookup(layers, "model_provider") or "openai"
@@ -307,7 +308,8 @@ def _aider_variables(options: list[str]) -> dict[str, str]:
         variables[f"{provider.strip().upper()}_API_KEY"] = key
     for option in ("openai-api-base", "openai-api-key", "anthropic-api-key"):
         name = option.upper().replace("-", "_")
-        if values := _aider_option(options, option, variables.get(f"AIDER_{name}")):
+        values = _aider_option(options, option, variables.get(f"AIDER_{name}"))
+        if values:
             variables[name] = values[-1]
     return variables
 

@@ -111,7 +111,8 @@ def _send(gateway: Gateway, story: Story, question: str, headers: dict[str, str]
         reply = response.read().decode()
     if response.status != 200:
         raise WinnowError(f"The demo's gateway answered {response.status}: {reply}")
-    if cause := response.headers["x-winnow-fallback"]:
+    cause = response.headers["x-winnow-fallback"]
+    if cause:
         raise WinnowError(f"The demo's gateway could not prune ({cause}). Try again.")
     return response.headers["x-winnow-tokens-out"]
 

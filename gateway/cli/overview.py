@@ -27,7 +27,9 @@ def overview(config: Config, names: Sequence[str]) -> Iterator[str]:
         groups.setdefault(_describe(target, config.policies[target.policy]), []).append(title)
     for description, titles in groups.items():
         yield f"{textwrap.fill(', '.join(titles), _SCREEN, break_on_hyphens=False)}\n{description}"
-    if unset := sorted({t.api_key_env for t in targets if t.api_key_env and not os.environ.get(t.api_key_env)}):
+    variables = {target.api_key_env for target in targets if target.api_key_env}
+    unset = sorted(name for name in variables if not os.environ.get(name))
+    if unset:
         raise ConfigError(f"{config.path}: api_key_env: set {', '.join(unset)} in the gateway's environment")
     if any("*" in target.name for target in targets):
         yield "Under a glob, each model has its own window and price. `winnow check NAME` shows them."
@@ -50,11 +52,12 @@ def _own_target(config: Config, pattern: str) -> Target:
 def _describe(target: Target, policy: Policy) -> str:
     model = known_model(target)
     unknown = "" if "*" in target.name else "unknown"
+    shadow = " (shadow: only audited)" if target.shadow else ""
     facts = {
         "goes to": _destination(target),
         "window": _window(model) or unknown,
         "price": _price(model) or unknown,
-        "policy": f"{policy.name}, {_start(target, policy, model)}{' (shadow: only audited)' * target.shadow}",
+        "policy": f"{policy.name}, {_start(target, policy, model)}{shadow}",
     }
     return "\n".join(f"  {label:9}{text}" for label, text in facts.items() if text)
 

@@ -9,7 +9,7 @@ import typer
 from gateway.errors import InvalidRequest
 
 if TYPE_CHECKING:
-    from gateway.audit.queries import LogTable, Selection
+    from gateway.audit.queries import Criteria, LogTable
     from gateway.audit.record import PackedPlan
 
 LogPlaces = Annotated[
@@ -36,20 +36,21 @@ def report(
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each group.")] = False,
 ) -> None:
     """Show what was saved, and any signs of harm, from the audit log."""
-    from gateway.audit.queries import Selection, open_log
+    from gateway.audit.queries import Criteria, open_log
 
     if as_json and as_csv:
         raise InvalidRequest("choose one of --json and --csv")
     places = _places(logs)
-    selection = Selection(mode, _moment(since) if since else None)
-    with open_log(places, selection.since) as log:
+    criteria = Criteria(mode, _moment(since) if since else None)
+    with open_log(places, criteria.since) as log:
         unreadable = log.unreadable_lines()
         if as_json or as_csv:
-            _print_figures(log, selection, by, as_json)
-        elif text := _readable(log, selection, by):
-            typer.echo(text)
-            return
+            _print_figures(log, criteria, by, as_json)
         else:
+            text = _readable(log, criteria, by)
+            if text:
+                typer.echo(text)
+                return
             requests = f"{mode} requests" if mode else "requests"
             period = f" since {since}" if since else ""
             typer.echo(f"No {requests} in {', '.join(map(str, places))}{period}.")
@@ -93,25 +94,25 @@ def _places(logs: list[Path] | None) -> list[Path]:
     return logs or [home() / FOLDER]
 
 
-def _readable(log: "LogTable", selection: "Selection", by: str) -> str:
+def _readable(log: "LogTable", criteria: "Criteria", by: str) -> str:
     """Empty if there are no requests."""
     from dataclasses import replace
 
     from gateway.audit.queries import MODES
     from gateway.audit.report import as_text
 
-    modes = [selection.mode] if selection.mode else MODES
-    reports = {mode: log.report(replace(selection, mode=mode), by) for mode in modes}
+    modes = [criteria.mode] if criteria.mode else MODES
+    reports = {mode: log.report(replace(criteria, mode=mode), by) for mode in modes}
     reports = {mode: found for mode, found in reports.items() if found.groups}
     return as_text(reports, by, log.unreadable_lines()) if reports else ""
 
 
-def _print_figures(log: "LogTable", selection: "Selection", by: str, as_json: bool) -> None:
+def _print_figures(log: "LogTable", criteria: "Criteria", by: str, as_json: bool) -> None:
     import json
 
     from gateway.audit.wording import spreadsheet
 
-    found = log.report(selection, by)
+    found = log.report(criteria, by)
     groups = [{by: row["key"], **{name: row[name] for name in found.total}} for row in found.groups]
     if as_json:
         whole = {**found.total, "unreadable_lines": log.unreadable_lines(), "by": by, "groups": groups}

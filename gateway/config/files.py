@@ -54,7 +54,7 @@ def _split(text: str, units: Mapping[str, float], example: str) -> tuple[float, 
     return round(number * units[found["unit"]], 6), found["unit"]
 
 
-def count(value: object) -> object:
+def parse_count(value: object) -> object:
     """`128k` is 128,000: of its two readings, the one that cannot overrun a window."""
     return _split(value, _COUNTS, "8192 or 128k")[0] if isinstance(value, str) else value
 
@@ -88,7 +88,7 @@ def _word(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-Tokens = Annotated[int, BeforeValidator(count), Field(gt=0)]
+Tokens = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 Lifetime = Annotated[float, BeforeValidator(_lifetime), Field(gt=0)]
 Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]

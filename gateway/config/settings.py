@@ -167,7 +167,8 @@ class Config:
 
     def policy(self, name: str) -> Policy:
         """By name alone: a client can never make the gateway read a file."""
-        if policy := self.policies.get(name.strip().lower()):
+        policy = self.policies.get(name.strip().lower())
+        if policy:
             return policy
         raise InvalidRequest(f"Unknown policy {name[:80]!r}; {suggest(name[:80], self.policies)}", "x-winnow-policy")
 
@@ -185,7 +186,8 @@ def read_routes(path: Path) -> dict[str, Route]:
 
 
 def _default_path() -> Path:
-    if named := os.environ.get("WINNOW_CONFIG"):
+    named = os.environ.get("WINNOW_CONFIG")
+    if named:
         return Path(named)
     local = Path("config.yaml")
     return local if local.is_file() else SHIPPED / local

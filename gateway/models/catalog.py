@@ -226,7 +226,8 @@ class Catalog:
 
     async def _refresh(self, target: Target, description: _Description) -> None:
         expires = math.inf
-        if url := local_url(target):
+        url = local_url(target)
+        if url:
             try:
                 description.served = await self._probe(target, url) or description.served
                 expires = time.monotonic() + (_ASK_EVERY if description.served else _LIMIT_LASTS)

@@ -28,7 +28,7 @@ class _Prices(msgspec.Struct, frozen=True, gc=False):
     cache_creation_input_token_cost: float | None = None
 
 
-class _Step(_Prices, frozen=True, gc=False):
+class _PriceStep(_Prices, frozen=True, gc=False):
     range: tuple[float, float] = (0, 0)
 
 
@@ -38,7 +38,7 @@ class Listing(_Prices, frozen=True, gc=False):
     litellm_provider: str = ""
     max_input_tokens: float | None = None
     prompt_cache_min_tokens: float | None = None
-    tiered_pricing: tuple[_Step, ...] = ()
+    tiered_pricing: tuple[_PriceStep, ...] = ()
     rates: tuple[Rate, ...] = ()
     """Not in the map: `listing` works them out."""
 
@@ -62,7 +62,8 @@ def listing(provider: str | None, model: str) -> Listing | None:
     if provider in ("openrouter", "bedrock"):
         candidates.append(model.partition("/")[2])  # anthropic/claude-opus-5, converse/us.amazon.nova-pro-v1:0
     for name in candidates:
-        if found := _decoded(name):
+        found = _decoded(name)
+        if found:
             return None if found.litellm_provider == "ollama" else _with_rates(found, _entries()[name])
     return None
 

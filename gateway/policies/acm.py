@@ -97,7 +97,8 @@ def _sizes(conversation: Conversation, kept: Iterable[int]) -> list[int]:
 
 def _milestones(context: Context, window: Window) -> list[int]:
     """The first turn of each stride of the history: the same turns for every question, so nothing need be stored."""
-    if not (stride := window.stride) or (context.policy.summariser.light and not context.ledger.model.cache):
+    stride = window.stride
+    if not stride or (context.policy.summariser.light and not context.ledger.model.cache):
         return []
     strides = [before // stride for before in accumulate(_sizes(context.conversation, ())[:-1], initial=0)]
     return [turn for turn in range(1, len(strides)) if strides[turn] > strides[turn - 1]]
@@ -107,7 +108,8 @@ def _upcoming(context: Context, window: Window, p: int) -> tuple[Summary, ...]:
     """The summaries for the milestones on either side of turn p."""
     milestones = _milestones(context, window)
     after = bisect_right(milestones, p)
-    spans = [_span(context.conversation, window.summarised(turn)) for turn in milestones[max(0, after - 1) : after + 1]]
+    neighbours = milestones[max(0, after - 1) : after + 1]
+    spans = [_span(context.conversation, window.summarised(turn)) for turn in neighbours]
     return tuple(Summary((0, 0), span, 0, window.sm_limit) for span in spans)
 
 

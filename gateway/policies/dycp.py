@@ -13,13 +13,15 @@ from gateway.search.ranker import Scores, standardised
 
 
 def dycp(context: Context) -> Decision:
-    conversation, policy = context.conversation, context.policy
+    conversation = context.conversation
+    policy = context.policy
     history = conversation.turns[:-1]
     if conversation.total <= min(context.limit, policy.min_history):
         return Decision(Plan.whole(conversation, "short"))
     if not history:
         return recent(context)
-    selection, scores = Selection(context), context.features.turn_scores()
+    selection = Selection(context)
+    scores = context.features.turn_scores()
     for span in kadane_dial(scores, policy.tau, policy.theta):
         if not selection.add(range(history[span[0]].start, history[span[-1]].stop), "relevant"):
             for turn in sorted(span, key=lambda turn: -scores[turn]):
@@ -37,18 +39,27 @@ def kadane_dial(scores: Scores, tau: float, theta: float) -> Iterator[range]:
     while stretches:
         _, start, stop, first, last = heapq.heappop(stretches)
         yield range(start, stop)
-        for side in ((first, start), (stop, last)):
-            if side[0] < side[1] and -(best := _best_span(gains, *side))[0] >= theta:
+        for side_start, side_stop in ((first, start), (stop, last)):
+            if side_start >= side_stop:
+                continue
+            best = _best_span(gains, side_start, side_stop)
+            gain = -best[0]
+            if gain >= theta:
                 heapq.heappush(stretches, best)
 
 
 def _best_span(gains: Sequence[float], first: int, last: int) -> tuple[float, int, int, int, int]:
     """Kadane's algorithm on `gains[first:last]`. The span's gain is negated, to order a heap."""
-    best, span, running, start = -np.inf, (first, first), 0.0, first
+    best = -np.inf
+    span = (first, first)
+    running = 0.0
+    start = first
     for index in range(first, last):
         if running <= 0:
-            running, start = 0.0, index
+            running = 0.0
+            start = index
         running += gains[index]
         if running > best:
-            best, span = running, (start, index + 1)
+            best = running
+            span = (start, index + 1)
     return -best, *span, first, last

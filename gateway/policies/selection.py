@@ -102,10 +102,6 @@ class Selection:
             starts.pop()
         return end
 
-    def holds(self, index: int, cut: Excerpt | None) -> bool:
-        """Whether the message is kept whole, as `cut`, or as fully as the limit allows."""
-        return index in self and (self._excerpts.get(index) in (None, cut) or index in self._forced)
-
     def plan(self, reason: str, notes: Sequence[Note] = (), scores: Scores | tuple[()] = ()) -> Plan:
         tokens = self.tokens + sum(note.tokens for note in notes)
         why = {name: indexes for name, indexes in self._why.items() if indexes}
@@ -233,7 +229,8 @@ class Selection:
         first_dropped = self._chosen.find(_DROPPED, before + 1, after)
         if first_dropped < 0:
             return None
-        if self._before_replies and (bridge := self._system_bridge(before, after)) is not None:
+        bridge = self._system_bridge(before, after) if self._before_replies else None
+        if bridge is not None:
             return bridge
         speaker = shape[before] if before >= 0 else ""
         if shape[after] in _MAY_FOLLOW[speaker]:

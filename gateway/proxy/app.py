@@ -31,7 +31,7 @@ from gateway.proxy.services import Services, open_services
 _ASK_FOR_KEY = {"www-authenticate": 'Basic realm="Winnow"'}
 
 if TYPE_CHECKING:
-    from gateway.audit.queries import Selection
+    from gateway.audit.queries import Criteria
 
 router = APIRouter()
 
@@ -40,7 +40,7 @@ _NO_SUCH_REQUEST = "There is no such request in this gateway's log. It may have 
 _FILTERS = {"model", "policy", "client", "session", "status", "error"}
 
 
-class Gateway:
+class Application:
     """An ASGI application. `address` is the one it listens on, and `workers` says that it is one of several workers."""
 
     services: Services
@@ -147,12 +147,12 @@ class View(BaseModel):
     q: str = ""
     page: int = Field(1, ge=1, le=10**9)
 
-    def selection(self) -> "Selection":
-        from gateway.audit.queries import Selection
+    def criteria(self) -> "Criteria":
+        from gateway.audit.queries import Criteria
 
         since = datetime.now(UTC) - timedelta(hours=self.hours) if self.hours else None
         until = datetime.fromtimestamp(self.until, UTC) if self.until else None
-        return Selection(self.mode, since, until, self.model_dump(include=_FILTERS, exclude_none=True))
+        return Criteria(self.mode, since, until, self.model_dump(include=_FILTERS, exclude_none=True))
 
 
 @router.get("/metrics")
@@ -176,7 +176,7 @@ def dashboard_data(request: Request, view: Annotated[View, Query()]) -> Response
 
     def overview() -> object:
         figures = dashboard_of(services.audit.folder)
-        found = figures.overview(view.selection(), view.by, view.order == "worst", view.offset)
+        found = figures.overview(view.criteria(), view.by, view.order == "worst", view.offset)
         return {**found, "output": services.config.audit.output}
 
     return _answer(overview)
@@ -187,7 +187,7 @@ def dashboard_requests(request: Request, view: Annotated[View, Query()]) -> Resp
     from gateway.audit.dashboard import dashboard_of
 
     figures = dashboard_of(_services(request).audit.folder)
-    return _answer(lambda: figures.requests(view.selection(), view.only, view.q, view.page))
+    return _answer(lambda: figures.requests(view.criteria(), view.only, view.q, view.page))
 
 
 @router.get("/dashboard/requests/{request_id}")

@@ -15,7 +15,7 @@ from starlette.types import Receive, Send
 from gateway.apis import MESSAGES, RESPONSES, WIRES, wire_at
 from gateway.apis.base import Request
 from gateway.apis.fields import check_text, check_values
-from gateway.config.files import count
+from gateway.config.files import parse_count
 from gateway.config.routes import Target
 from gateway.errors import ContextOverflow, InvalidRequest, TooLarge, UpgradeRefused, WinnowError, described
 from gateway.proxy import listing, passthrough
@@ -325,7 +325,7 @@ def _budget(header: str | None, target: Target) -> int | None:
     if header is None:
         return target.budget
     try:
-        budget = count(header)
+        budget = parse_count(header)
     except ValueError:
         budget = None
     if not isinstance(budget, int | float) or not 1 <= budget < 2**40:

@@ -86,4 +86,5 @@ def _in_form(boundary: bytes, body: bytes) -> Named | None:
     if next(matches, None):
         raise InvalidRequest("Invalid 'model': the form gives it twice.", "model")
     start, stop = found.span(1)
-    return Named(found[1].decode(errors="replace"), lambda name: b"".join([body[:start], name.encode(), body[stop:]]))
+    model = found[1].decode(errors="replace")
+    return Named(model, lambda name: b"".join([body[:start], name.encode(), body[stop:]]))

@@ -97,7 +97,7 @@ class SettingsFiles:
         return variables
 
 
-def report(problem: str | None) -> str:
+def reload_message(problem: str | None) -> str:
     if problem:
         return f"winnow: The settings were not reloaded, and the old ones stay in force. {problem}"
     return "winnow: Routes, policies and keys were reloaded."

@@ -26,7 +26,7 @@ from gateway.audit.metrics import shared_metrics
 from gateway.config.settings import Config, home
 from gateway.errors import ConfigError
 from gateway.proxy.admission import Access
-from gateway.proxy.reloading import Reload, Settings, SettingsFiles, on_hangup, report
+from gateway.proxy.reloading import Reload, Settings, SettingsFiles, on_hangup, reload_message
 
 # Longer than the idle time of clients' pools and of load balancers, so that they close first and no request is reset.
 KEEP_ALIVE = 125
@@ -76,7 +76,7 @@ def _serve_alone(files: SettingsFiles, listener: socket.socket, greeting: str) -
         print(greeting, file=sys.stderr)
         while True:
             hangups.get()
-            print(report(files.reload(reload)), file=sys.stderr)
+            print(reload_message(files.reload(reload)), file=sys.stderr)
 
     _run(files.current, listener, attend, supervised=False)
 
@@ -96,7 +96,7 @@ def _run(settings: Settings, listener: socket.socket, attend: Callable[[Reload],
     sys.setswitchinterval(SWITCH_INTERVAL)
     # What is made at start stays to the end, so the collector need never look at it.
     gc.disable()
-    from gateway.proxy.app import Gateway
+    from gateway.proxy.app import Application
 
     def ready(reload: Reload) -> None:
         gc.freeze()
@@ -105,7 +105,7 @@ def _run(settings: Settings, listener: socket.socket, attend: Callable[[Reload],
         threading.Thread(target=attend, args=[reload], name="settings", daemon=True).start()
 
     options = uvicorn.Config(
-        Gateway(settings.config, listener.getsockname()[0], supervised, ready),
+        Application(settings.config, listener.getsockname()[0], supervised, ready),
         lifespan="on",
         ws="none",
         log_config=None,
@@ -193,7 +193,7 @@ class Supervisor:
                 self._workers[place] = self._new_worker()
         if self._reload_wanted:
             self._reload_wanted = False
-            print(report(self._files.reload(self._offer_to_all)), file=sys.stderr)
+            print(reload_message(self._files.reload(self._offer_to_all)), file=sys.stderr)
 
     def _offer_to_all(self, settings: Settings) -> str | None:
         """Workers take the settings in turn, and all go back if one cannot."""

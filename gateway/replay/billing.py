@@ -71,7 +71,7 @@ class Logged:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _PreviousCall:
     prompt: Prompt
     tokens: int
     """As the provider would have counted them."""
@@ -82,7 +82,7 @@ class Provider:
     """Counts the calls of one conversation. Its cache hits when the real one did, and as far as the prompt allows."""
 
     def __init__(self) -> None:
-        self._previous: _Call | None = None
+        self._previous: _PreviousCall | None = None
         self._first: Logged | None = None
         self._diverged = False
         self._stored: list[int] = []
@@ -97,7 +97,7 @@ class Provider:
         self._stored = self._stored[: bisect_right(self._stored, shared)]
         usage = self._usage(pruned, logged, size, shared) if self._diverged else real
         self._store(pruned, len(prompt))
-        self._previous = _Call(prompt, size, real.prompt)
+        self._previous = _PreviousCall(prompt, size, real.prompt)
         self._first = self._first or logged
         return usage
 

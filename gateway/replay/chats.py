@@ -102,7 +102,7 @@ def _logged(entry: Json, place: str, timed: bool) -> Snapshot:
     reported = response.get("usage") if isinstance(response, dict) else None
     if not reported and "prompt_tokens" in entry:
         reported = {name: entry.get(name) for name in ("prompt_tokens", "completion_tokens")}
-    usage, output_tokens = read_usage(reported)
+    usage, output_tokens = logged_usage(reported)
     time = seconds(stamp) if timed else None
     return replace(snapshot, whole=replace(snapshot.whole, time=time, usage=usage, output_tokens=output_tokens))
 
@@ -139,7 +139,7 @@ def _decoded(value: Any) -> Any:
     return value
 
 
-def read_usage(reported: object) -> tuple[Usage | None, int | None]:
+def logged_usage(reported: object) -> tuple[Usage | None, int | None]:
     """The prompt's usage and the output tokens, in the words of whichever API."""
     if not isinstance(reported, dict):
         return None, None
@@ -242,7 +242,7 @@ def _chatgpt(export: Json) -> Iterator[_Said]:
             yield _Said(message.author.role, _text(message.content.parts or []), message.create_time)
 
 
-class _ClaudeMessage(Struct):
+class _ClaudeChatMessage(Struct):
     sender: str
     uuid: str | None = None
     parent_message_uuid: str | None = None
@@ -254,7 +254,7 @@ class _ClaudeMessage(Struct):
 
 def _claude(export: Json) -> Iterator[_Said]:
     """Claude.ai. The model was sent the text of attachments too."""
-    messages = msgspec.convert(export["chat_messages"], list[_ClaudeMessage])
+    messages = msgspec.convert(export["chat_messages"], list[_ClaudeChatMessage])
     if messages and all(message.uuid and message.parent_message_uuid for message in messages[1:]):
         nodes = {str(message.uuid): message for message in messages}
         parents = {key: node.parent_message_uuid for key, node in nodes.items()}

@@ -105,7 +105,7 @@ class Turn:
 
 
 @dataclass
-class Outcome:
+class PolicyOutcome:
     """The totals of one policy. A request that it refused, or that has no price, is on neither side of the bill."""
 
     policy: str
@@ -125,7 +125,7 @@ class Outcome:
     """Made while some of the text to be replaced was not in the prompt."""
     rereads: int = 0
 
-    def add(self, other: "Outcome") -> None:
+    def add(self, other: "PolicyOutcome") -> None:
         for total in fields(self)[1:]:
             more = getattr(other, total.name)
             if more is not None:
@@ -226,7 +226,7 @@ class _Run:
     rereads: list[tuple[int, list[WireMessage]]] = field(default_factory=list)
     """The rounds that the agent would have added, each with its place among the logged messages."""
 
-    def add(self, turn: Turn, direct: _Direct, outcome: Outcome) -> None:
+    def add(self, turn: Turn, direct: _Direct, outcome: PolicyOutcome) -> None:
         if not turn.continues:
             self.rereads.clear()
         outcome.requests += 1
@@ -249,7 +249,7 @@ class _Run:
             pruned = self._read_again(turn, direct, pruned, outcome)
         outcome.output_cost += _output_cost(turn, direct.output_tokens, _prompt_tokens(pruned, direct.logged))
 
-    def _call(self, turn: Turn, logged: Logged | None, outcome: Outcome) -> Pruned:
+    def _call(self, turn: Turn, logged: Logged | None, outcome: PolicyOutcome) -> Pruned:
         messages = list(turn.request.messages)
         for place, added in reversed(self.rereads):
             messages[place:place] = added
@@ -262,7 +262,7 @@ class _Run:
             outcome.cost = (outcome.cost or 0) + cost
         return pruned
 
-    def _read_again(self, turn: Turn, direct: _Direct, pruned: Pruned, outcome: Outcome) -> Pruned:
+    def _read_again(self, turn: Turn, direct: _Direct, pruned: Pruned, outcome: PolicyOutcome) -> Pruned:
         """The agent reads what its edit needs and cannot see. Each read is a further call, and stays in the history."""
         missing = _out_of_view(pruned, direct.edited_lines)
         if missing:
@@ -283,16 +283,16 @@ class _Run:
         return pruned
 
 
-def replay(engine: Engine, conversation: Iterable[Turn], policies: Sequence[Policy]) -> list[Outcome]:
+def replay(engine: Engine, conversation: Iterable[Turn], policies: Sequence[Policy]) -> list[PolicyOutcome]:
     """Turn by turn for all the policies, so that a message is analysed once and is still in memory for the next."""
     density = Density()
     runs = [_Run(engine, policy) for policy in policies]
-    outcomes = [Outcome(policy.name) for policy in policies]
+    outcomes = [PolicyOutcome(policy.name) for policy in policies]
     for turn in conversation:
         direct = _direct(engine, turn, density)
         for run, outcome in zip(runs, outcomes, strict=True):
             # A repeated request only brings the plans to where they stood.
-            run.add(turn, direct, Outcome(outcome.policy) if turn.saved.repeated else outcome)
+            run.add(turn, direct, PolicyOutcome(outcome.policy) if turn.saved.repeated else outcome)
     return outcomes
 
 

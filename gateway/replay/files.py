@@ -30,7 +30,7 @@ _BAD_RECORD = (InvalidRequest, ValueError, RecursionError)
 
 
 @dataclass(frozen=True)
-class Record:
+class FileRecord:
     """A JSON value of a file."""
 
     place: str
@@ -166,7 +166,7 @@ def _read(path: Path, timed: bool) -> Contents:
     return contents
 
 
-def _read_session(reader: SessionReader, records: Sequence[Record], contents: Contents) -> None:
+def _read_session(reader: SessionReader, records: Sequence[FileRecord], contents: Contents) -> None:
     for record in records:
         try:
             reader.read(record.value, record.place)
@@ -175,11 +175,11 @@ def _read_session(reader: SessionReader, records: Sequence[Record], contents: Co
     contents.sessions += reader.transcripts()
 
 
-def _read_chats(records: Sequence[Record], name: str, timed: bool, contents: Contents) -> None:
+def _read_chats(records: Sequence[FileRecord], name: str, timed: bool, contents: Contents) -> None:
     if len(records) == 1:
-        records = [Record(name, records[0].value)]
+        records = [FileRecord(name, records[0].value)]
     elif records and all(is_message(record.value) for record in records):
-        records = [Record(name, [record.value for record in records])]
+        records = [FileRecord(name, [record.value for record in records])]
     for item in (item for record in records for item in _items(record)):
         try:
             snapshot = read_snapshot(item.value, item.place, timed)
@@ -192,14 +192,14 @@ def _read_chats(records: Sequence[Record], name: str, timed: bool, contents: Con
             contents.snapshots.append(snapshot)
 
 
-def _items(record: Record) -> list[Record]:
+def _items(record: FileRecord) -> list[FileRecord]:
     """A list is one conversation if it holds messages, and otherwise many. So is a batch, or a page of a web API."""
     value = record.value
     if isinstance(value, dict) and "messages" not in value:
         value = next((value[key] for key in ("batch", "data") if isinstance(value.get(key), list)), value)
     if not isinstance(value, list) or any(map(is_message, value)):
         return [record]
-    return [Record(f"{record.place}, item {number}", item) for number, item in enumerate(value, 1)]
+    return [FileRecord(f"{record.place}, item {number}", item) for number, item in enumerate(value, 1)]
 
 
 def _texts(path: Path) -> list[str]:
@@ -213,7 +213,7 @@ def _texts(path: Path) -> list[str]:
     return [part.decode(json.detect_encoding(part), "surrogateescape") for part in parts]
 
 
-def _records(text: str, name: str, problems: list[str]) -> Iterator[Record]:
+def _records(text: str, name: str, problems: list[str]) -> Iterator[FileRecord]:
     """Each JSON value, however many lines it takes. After a bad one, reading goes on at the next line."""
     decoder = json.JSONDecoder(parse_constant=_refuse_constant)
     line = 1
@@ -232,7 +232,7 @@ def _records(text: str, name: str, problems: list[str]) -> Iterator[Record]:
                 return  # It spans many lines, so there is no telling where the next value starts.
             end = text.find("\n", start) + 1 or len(text)
         else:
-            yield Record(f"{name}, line {line}", value)
+            yield FileRecord(f"{name}, line {line}", value)
 
 
 def _described(error: Exception, name: str, line: int) -> str:

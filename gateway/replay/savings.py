@@ -15,7 +15,7 @@ from gateway.config.policy import Policy
 from gateway.config.settings import Config, home
 from gateway.errors import InvalidRequest
 from gateway.pruner import Pruner
-from gateway.replay.engine import Destination, Outcome, calls_upstream, named_policy, replay, turns
+from gateway.replay.engine import Destination, PolicyOutcome, calls_upstream, named_policy, replay, turns
 from gateway.replay.files import Corpus
 from gateway.replay.transcripts import SavedRequest, Transcript
 from gateway.search.lexicon import load_lexicon
@@ -32,7 +32,7 @@ _DERIVED = ("bill", "bill_without", "saved", "saved_share", "edits_in_view")
 class Savings:
     corpus: Corpus
     destinations: Sequence[Destination]
-    outcomes: Sequence[Outcome]
+    outcomes: Sequence[PolicyOutcome]
     """That of `off` comes first."""
 
     @property
@@ -63,7 +63,7 @@ class _Replayer:
     destinations: Mapping[str, Destination]
     policies: Sequence[Policy]
 
-    def __call__(self, transcript: Transcript) -> list[Outcome]:
+    def __call__(self, transcript: Transcript) -> list[PolicyOutcome]:
         pruner = _pruner(home() / "cache")
         conversation = turns(pruner, transcript, self._destination, self.choices.gap)
         return replay(pruner, conversation, self.policies)
@@ -86,7 +86,7 @@ def measure(config: Config, corpus: Corpus, choices: Choices, advance: Callable[
     replayer = _Replayer(choices, destinations, policies)
     # The longest first, so that the processes finish together.
     transcripts = sorted(corpus.transcripts, key=lambda transcript: -len(transcript.requests))
-    totals = [Outcome(policy.name) for policy in policies]
+    totals = [PolicyOutcome(policy.name) for policy in policies]
     with _mapping(_processes(corpus, policies)) as each:
         for transcript, outcomes in zip(transcripts, each(replayer, transcripts), strict=True):
             for total, outcome in zip(totals, outcomes, strict=True):
@@ -104,7 +104,7 @@ def _processes(corpus: Corpus, policies: Sequence[Policy]) -> int:
 
 
 @contextmanager
-def _mapping(processes: int) -> Iterator[Callable[[_Replayer, Sequence[Transcript]], Iterable[list[Outcome]]]]:
+def _mapping(processes: int) -> Iterator[Callable[[_Replayer, Sequence[Transcript]], Iterable[list[PolicyOutcome]]]]:
     if processes <= 1:
         yield map
         return
@@ -179,7 +179,7 @@ def _described(destination: Destination) -> str:
     return f"{destination.target.name}: {', '.join(parts)}"
 
 
-def _row(outcome: Outcome) -> dict[str, str]:
+def _row(outcome: PolicyOutcome) -> dict[str, str]:
     return {
         "policy": outcome.policy,
         "tokens sent": f"{outcome.tokens_out:,}",

@@ -13,7 +13,7 @@ from msgspec import Struct
 from gateway import jsonio
 from gateway.apis import MESSAGES, RESPONSES
 from gateway.apis.base import Json, Wire
-from gateway.replay.chats import read_usage
+from gateway.replay.chats import logged_usage
 from gateway.replay.transcripts import SavedRequest, Transcript, is_from_model
 
 _OPENING_ITEMS = 3
@@ -210,7 +210,7 @@ class ClaudeCode:
                 if waiting:
                     history = [*history, jsonio.dumps({"role": "system", "content": waiting})]
                     waiting = []
-                usage, output = read_usage(step.usage)
+                usage, output = logged_usage(step.usage)
                 fields = {**step.fields, **marks}
                 saved = SavedRequest(
                     step.place, MESSAGES.name, step.model, fields, history, own[:1], step.time, usage, output
@@ -353,7 +353,7 @@ class Codex:
             return
         counts = reported.last_token_usage
         details = {"cached_tokens": counts.cached_input_tokens, "cache_write_tokens": counts.cache_write_input_tokens}
-        usage, _ = read_usage({"input_tokens": counts.input_tokens, "input_tokens_details": details})
+        usage, _ = logged_usage({"input_tokens": counts.input_tokens, "input_tokens_details": details})
         requests[-1] = replace(requests[-1], usage=usage, output_tokens=counts.output_tokens)
 
     def _compact(self, compaction: _CodexCompaction) -> None:

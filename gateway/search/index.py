@@ -80,7 +80,8 @@ class Index:
     """Never changes. Made from `earlier`, an index of its first texts, it costs only what is new."""
 
     def __init__(self, lexicon: Lexicon, texts: Sequence[Analysis], earlier: "Index | None" = None) -> None:
-        self._lexicon, self.texts = lexicon, texts
+        self._lexicon = lexicon
+        self.texts = texts
         known = earlier._shared_with(texts) if earlier else 0
         head = headers(texts[known:])
         self.sizes: Floats = head["size"].astype(np.float32)
@@ -106,7 +107,8 @@ class Index:
 
     def _shared_with(self, texts: Sequence[Analysis]) -> int:
         """How many of these texts open `texts`: all, or none. A last one with no terms may have been replaced."""
-        known = len(self) - (len(self.texts[-1].postings) == self._postings.itemsize)
+        last_has_no_terms = len(self.texts[-1].postings) == self._postings.itemsize
+        known = len(self) - 1 if last_has_no_terms else len(self)
         return known if self.texts[:known] == texts[:known] else 0
 
     def _follow(self, earlier: "Index", known: int) -> None:
@@ -141,11 +143,13 @@ class Index:
         # A term that mostly stands in leads, such as a speaker's name or a date, says where to look, not what for.
         leads = labelled.sum(axis=1)
         in_leads = leads / np.maximum(exact.sum(axis=1), 1)
-        labelled = np.array([np.sqrt(own), np.log(len(self) / np.maximum(leads, 1))]) * in_leads @ labelled
+        rarity_in_leads = np.log(len(self) / np.maximum(leads, 1))
+        labelled = (np.array([np.sqrt(own), rarity_in_leads]) * in_leads) @ labelled
         weights = weights * (1 - 0.7 * in_leads) + 1e-6
         weights /= weights.sum()
         directions = self._lexicon.vectors(terms) * np.float32(1 / 127)
-        cosines, whole = (self.vectors @ directions.T.copy()).T.copy(), weights * np.sqrt(own)
+        cosines = (self.vectors @ directions.T.copy()).T.copy()
+        whole = weights * np.sqrt(own)
         summed = whole @ directions
         dense = whole @ cosines / max(float(summed @ summed) ** 0.5, 1e-6)
         return Matches(
@@ -156,7 +160,9 @@ class Index:
         """Where `terms` occur, and terms near those of them at the places `content`."""
         cosines = self._lexicon.cosines(self._vocabulary, terms[content]).ravel()
         pairs = (cosines > NEAR).nonzero()[0]
-        others, rows = self._vocabulary[pairs // max(len(content), 1)], content[pairs % max(len(content), 1)]
+        width = max(len(content), 1)
+        others = self._vocabulary[pairs // width]
+        rows = content[pairs % width]
         # A table of the few terms that matter, by the question's terms. Its first row is for all the rest.
         places = np.zeros(len(self._frequency), np.min_scalar_type(len(others) + len(terms)))
         places[others] = np.arange(1, len(others) + 1)
@@ -171,8 +177,11 @@ class Index:
         near = table.take(place, axis=0).ravel()
         cells = (near > 0).nonzero()[0]
         hit, row = np.divmod(cells, max(len(terms), 1))
-        near, same, hits = near[cells], place[hit] == row + (len(others) + 1), hits[hit]
-        postings, cells = self._postings[hits], row * len(self) + self._owners[hits]
+        near = near[cells]
+        same = place[hit] == row + (len(others) + 1)
+        hits = hits[hit]
+        postings = self._postings[hits]
+        cells = row * len(self) + self._owners[hits]
         found = np.zeros((4, len(terms) * len(self)), np.float32)
         found[0, cells[same]] = 1
         found[1, cells[same]] = postings[same] & IN_LABEL > 0

@@ -39,7 +39,8 @@ class BiEncoder:
     """A text longer than the model's window is read in parts, and gets the mean of their vectors."""
 
     def __init__(self, model: str, query_prefix: str | None, passage_prefix: str | None) -> None:
-        self._model, self._thread = _load(SentenceTransformer, model, "modules.json"), ThreadPoolExecutor(1, "encoder")
+        self._model = _load(SentenceTransformer, model, "modules.json")
+        self._thread = ThreadPoolExecutor(1, "encoder")
         own = {name: prompt for name, prompt in self._model.prompts.items() if prompt}
         own = own or (_E5_PROMPTS if _E5.search(model) else {})
         self._query = own.get("query", "") if query_prefix is None else query_prefix
@@ -80,7 +81,8 @@ class Seq2SeqCondenser:
         # T5 has no table of positions, and states the length that it was trained on as `n_positions`.
         limits = [getattr(config, name, None) for name in ("max_position_embeddings", "n_positions")]
         self._window = min(self.tokenizer.model_max_length, _LONGEST_INPUT, *filter(None, limits))
-        self.name, self.capacity = f"{model} {_fingerprint(self._model)}", int(self._window * _TOKEN_RATIO)
+        self.name = f"{model} {_fingerprint(self._model)}"
+        self.capacity = int(self._window * _TOKEN_RATIO)
 
     def condense(self, text: str, tokens: int) -> str:
         return self._thread.submit(self._condense, text, tokens).result()
@@ -113,12 +115,21 @@ def _size(model: Any, text: str) -> int:
 
 def _windows(model: Any, text: str, room: int) -> list[str]:
     """`text` in parts of about equal length that each take at most `room` of the model's tokens, cut between words."""
-    if (size := _size(model, text)) <= room or len(text) == 1:
+    size = _size(model, text)
+    if size <= room or len(text) == 1:
         return [text]
-    step, parts, start = max(1, len(text) // math.ceil(size / max(room * 0.9, 1))), [], 0
+    count = math.ceil(size / max(room * 0.9, 1))
+    step = max(1, len(text) // count)
+    parts = []
+    start = 0
     while start < len(text):
         space = _SPACE.search(text, start + step, start + step + step // 10)
-        stop = len(text) if start and len(text) - start < step * 1.1 else space.end() if space else start + step
+        if start and len(text) - start < step * 1.1:
+            stop = len(text)
+        elif space:
+            stop = space.end()
+        else:
+            stop = start + step
         parts += _windows(model, text[start:stop], room)
         start = stop
     return parts

@@ -24,12 +24,14 @@ def _split(text: str, longest: int) -> list[Span]:
     pattern = re.compile("|".join(choices), re.DOTALL)
     # Of a text too long to be read in time, only its start and its end.
     half = MOST_READ // 2
-    parts = [(0, len(text))] if len(text) <= MOST_READ else [(0, half), (len(text) - half, len(text))]
+    ends = [(0, half), (len(text) - half, len(text))]
+    parts = ends if len(text) > MOST_READ else [(0, len(text))]
     return [found.span() for start, stop in parts for found in pattern.finditer(text, start, stop)]
 
 
 def spell(text: str, spans: Sequence[Span]) -> str:
-    pieces, position = [NOTICE], 0
+    pieces = [NOTICE]
+    position = 0
     for start, stop in spans:
         pieces += [GAP, text[start:stop]] if start > position else [text[start:stop]]
         position = stop
@@ -45,16 +47,20 @@ def best_passages(analyser: Analyser, text: str, questions: Sequence[Analysis], 
     index = Index(analyser.lexicon, passages)
     scores = np.max([relevance(index, index.match(question)).match for question in questions], axis=0)
     # A text says what it is at its start, and a log or a request comes to its point at its end.
-    scores[[0, -1]] += np.sort(scores)[-min(3, len(scores))] - scores[[0, -1]].clip(max=0)
-    room, chosen = tokens - count(spell(text, ())), []
+    ends = [0, -1]
+    third_best = np.sort(scores)[-min(3, len(scores))]
+    scores[ends] += third_best - scores[ends].clip(max=0)
+    room = tokens - count(spell(text, ()))
+    chosen = []
     for place in np.argsort(-scores, kind="stable").tolist():
-        if (size := passages[place].size + _GAP_TOKENS) <= room:
+        size = passages[place].size + _GAP_TOKENS
+        if size <= room:
             room -= size
             chosen.append(place)
-    return merged([spans[place] for place in chosen])
+    return merged_spans([spans[place] for place in chosen])
 
 
-def merged(spans: Sequence[Span]) -> tuple[Span, ...]:
+def merged_spans(spans: Sequence[Span]) -> tuple[Span, ...]:
     """In order, with those that touch made one."""
     joined: list[Span] = []
     for start, stop in sorted(spans):

@@ -68,7 +68,8 @@ def standardised(scores: Scores) -> Scores:
 def by_encoder(cosines: Scores, light: Relevance | None) -> Relevance:
     """From a bi-encoder's cosines, alone or with the light signals. Either can make a text likely."""
     match = standardised(cosines)
-    odds, coverage = 1.5 * match - 7, np.clip(match / 5, 0, 1)
+    odds = 1.5 * match - 7
+    coverage = np.clip(match / 5, 0, 1)
     if light is None:
         return Relevance(odds, match, coverage.astype(np.float32))
     both = standardised(match + light.match)
@@ -84,15 +85,19 @@ def _widened(rows: Floats, step: int) -> Floats:
 
 
 def signals(index: Index, found: Matches) -> dict[str, Floats]:
-    weights, sizes, cues = found.weights, index.sizes, index.cues
+    weights = found.weights
+    sizes = index.sizes
+    cues = index.cues
     # BM25, where a near term counts for part of an exact one, in the text and in the document frequency.
     rare = weights * rarity((found.nearest > _COUNTED).sum(axis=1), len(index))
     saturated = found.mass / (found.mass + (0.1 + sizes * (0.3 * len(index) / sizes.sum())))
-    bm25, dense = standardised(rare @ saturated), standardised(found.dense)
+    bm25 = standardised(rare @ saturated)
+    dense = standardised(found.dense)
     match = standardised(bm25 + dense)
     # An answer is often split from the words that name it, a message or a few turns away.
     close = _widened(_widened(found.nearest, 1), 1)
-    around, section = weights @ close, weights @ _widened(_widened(close, 3), 3)
+    around = weights @ close
+    section = weights @ _widened(_widened(close, 3), 3)
     centred = found.cosines - found.cosines.sum(axis=1, keepdims=True) / len(index)
     spreads = 4 * np.sqrt(np.vecdot(centred, centred) / len(index))[:, None] + 1e-6
     topical = weights @ np.maximum(np.minimum(centred / spreads, 1), found.exact)
@@ -100,11 +105,16 @@ def signals(index: Index, found: Matches) -> dict[str, Floats]:
     def cued(cue: int) -> Floats:
         return np.asarray(cues & cue > 0, np.float32)
 
-    user, asks, length, good = cued(Cue.USER), cued(Cue.QUESTION), np.log(sizes), np.maximum(match, 0)
+    user = cued(Cue.USER)
+    asks = cued(Cue.QUESTION)
+    length = np.log(sizes)
+    good = np.maximum(match, 0)
     # Where one side writes briefly and the other at length, the brief one is a person telling facts to an assistant.
     users = max(float(user.sum()), 1)
-    ratio = float(sizes @ (1 - user) + 1) / max(len(index) - users, 1) / (float(sizes @ user + 1) / users)
-    person = user * min(max(np.log(ratio), 0), 1)
+    others = max(len(index) - users, 1)
+    users_mean_size = float(sizes @ user + 1) / users
+    others_mean_size = float(sizes @ (1 - user) + 1) / others
+    person = user * min(max(np.log(others_mean_size / users_mean_size), 0), 1)
     return {
         "bias": np.ones_like(sizes),
         "bm25": bm25,
@@ -128,6 +138,7 @@ def signals(index: Index, found: Matches) -> dict[str, Floats]:
 
 def relevance(index: Index, found: Matches) -> Relevance:
     values = signals(index, found)
-    odds = np.array(list(WEIGHTS.values()), np.float32) @ np.array([values[name] for name in WEIGHTS], np.float32)
+    weights = np.array(list(WEIGHTS.values()), np.float32)
+    odds = weights @ np.array([values[name] for name in WEIGHTS], np.float32)
     match = standardised(values["bm25"] + standardised(found.dense))
     return Relevance(odds, match, found.weights @ found.nearest / (1 - NEAR), found.content)

@@ -147,7 +147,8 @@ def _transcript(messages: Sequence[Message]) -> list[str]:
 
 def _parts(text: str, tokens: int) -> list[str]:
     ids = encode(text)
-    return [encoding().decode(ids[at : at + tokens].tolist(), "ignore") for at in range(0, len(ids), tokens)]
+    pieces = [ids[start : start + tokens] for start in range(0, len(ids), tokens)]
+    return [encoding().decode(piece.tolist(), "ignore") for piece in pieces]
 
 
 def _pieces(lines: Sequence[str], capacity: int) -> Iterator[str]:

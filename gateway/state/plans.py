@@ -131,7 +131,8 @@ class PlanStore:
             if reply <= 0:
                 break
             key = lineage.key(reply)
-            if record := self._records.get(key):
+            record = self._records.get(key)
+            if record:
                 return _previous(lineage, record, lineage.spoken[reply - 1], key)
         return None
 
@@ -151,7 +152,8 @@ class PlanStore:
             request.ancestors[:_ANCESTORS],
         )
         self._records.put(lineage.key(len(lineage.spoken)), record)
-        if stale := request.ancestors[_ANCESTORS:]:
+        stale = request.ancestors[_ANCESTORS:]
+        if stale:
             self._records.delete(stale)
 
 

@@ -28,7 +28,7 @@ from gateway.config.settings import Config, home, load_config
 from gateway.conversation import Call
 from gateway.engine import Engine, Pruned
 from gateway.errors import WinnowError
-from gateway.replay.chats import read_usage
+from gateway.replay.chats import logged_usage
 from gateway.replay.transcripts import SavedRequest
 from gateway.search.lexicon import load_lexicon
 from gateway.state.store import BufferedStore, open_store
@@ -63,7 +63,8 @@ class Answer(msgspec.Struct, frozen=True):
     """The gateway's own account of the request."""
 
     def __str__(self) -> str:
-        return "\n".join([self.text, *(f"[calls {call.name} with {call.arguments}]" for call in self.calls)]).strip()
+        calls = [f"[calls {call.name} with {call.arguments}]" for call in self.calls]
+        return "\n".join([self.text, *calls]).strip()
 
 
 class Listening(Protocol):
@@ -192,7 +193,7 @@ class Client:
             raise Refused(f"the reply of {request.model} is not one that its API gives: {_cause(body)}") from None
         text = "\n".join(message.content for message in messages).strip()
         calls = [call for message in messages for call in message.calls]
-        return Answer(text, calls, read_usage(reply.get("usage"))[1], record)
+        return Answer(text, calls, logged_usage(reply.get("usage"))[1], record)
 
 
 def _said(request: SavedRequest, reply: Json) -> list[Json]:

@@ -11,7 +11,7 @@ from string import Template
 from gateway.audit.explanation import verdicts
 from gateway.audit.record import pack_ranges
 from gateway.audit.wording import counted, dollars, money_saved, percent, printable, table
-from gateway.replay.engine import Outcome
+from gateway.replay.engine import PolicyOutcome
 from gateway.verify.judging import Estimate, Verdict, conclude, difference, middle_cut, share
 from gateway.verify.samples import Population
 from gateway.verify.trial import Case, Dropped, Trial
@@ -89,7 +89,7 @@ class Findings:
 
 
 def findings(
-    trial: Trial, population: Population, results: Sequence[Case | Dropped], replayed: Outcome | None
+    trial: Trial, population: Population, results: Sequence[Case | Dropped], replayed: PolicyOutcome | None
 ) -> Findings:
     policy = trial.policy.name
     cases = [result for result in results if isinstance(result, Case)]

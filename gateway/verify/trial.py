@@ -123,7 +123,8 @@ def price(model: Model, prompt: int, output: int) -> float:
     size = prompt * model.scale
     rate = model.rate(size)
     write = max(model.cache.write, 1) if model.cache else 1
-    dollars = size * write * rate.input * (model.price or 0) + output * rate.output * (model.output_price or 0)
+    dollars = size * write * rate.input * (model.price or 0)
+    dollars += output * rate.output * (model.output_price or 0)
     return dollars / _PER_MILLION
 
 

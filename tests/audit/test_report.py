@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from gateway.audit.queries import Selection, open_log
+from gateway.audit.queries import Criteria, open_log
 from gateway.models.model import Usage
 from harness.records import complaint, facts, refused, run, run_json, write_log
 from harness.servers import winnow
@@ -124,7 +124,7 @@ def test_a_table_that_is_kept_follows_files_that_grow_appear_and_go(tmp_path):
         def counts():
             log.load()
             log.compact()
-            return log.total(Selection())["requests"], log.unreadable_lines()
+            return log.total(Criteria())["requests"], log.unreadable_lines()
 
         first.write_bytes(line + line[:50])
         assert counts() == (1, 1)

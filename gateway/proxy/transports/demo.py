@@ -54,17 +54,21 @@ def _ask(request: Request, number: str | None) -> str:
 
 
 def _describe(request: Request, size: int) -> str:
-    count, half = len(request.messages), _LISTED_MESSAGES // 2
+    count = len(request.messages)
+    half = _LISTED_MESSAGES // 2
     lines = list(map(_line, request.messages))
     if count > _LISTED_MESSAGES:
         lines[half:-half] = [f"- ({count - _LISTED_MESSAGES} more)"]
-    opening = f"This is Winnow's demo upstream, not a model. It received {count} message{'s' * (count != 1)}"
+    noun = "message" if count == 1 else "messages"
+    opening = f"This is Winnow's demo upstream, not a model. It received {count} {noun}"
     return "\n".join([f"{opening} of {size:,} tokens:", *lines])
 
 
 def _line(message: Message) -> str:
     text = " ".join(message.text[: 4 * _QUOTED_CHARACTERS].split())
-    return f"- {message.role}: {text[:_QUOTED_CHARACTERS]}{'…' * (len(text) > _QUOTED_CHARACTERS)}"
+    if len(text) > _QUOTED_CHARACTERS:
+        text = f"{text[:_QUOTED_CHARACTERS]}…"
+    return f"- {message.role}: {text}"
 
 
 def _words(text: str) -> list[str]:

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from gateway import jsonio
 from gateway.apis import CHAT, WIRES
 from gateway.apis.base import Request, Wire
-from gateway.apis.fields import counted
+from gateway.apis.fields import count_at
 from gateway.config.routes import Target, is_cloud_name, root
 from gateway.errors import ContextOverflow
 from gateway.models.known import OLLAMA_WINDOW, Served
@@ -54,7 +54,7 @@ class LocalServers:
         if isinstance(answers[0], BaseException) and not any(isinstance(answer, dict) for answer in answers):
             raise answers[0]
         running, listed, props = (answer if isinstance(answer, dict) else {} for answer in answers)
-        window = _vllm_window(listed, target.model) or counted(props, "default_generation_settings", "n_ctx")
+        window = _vllm_window(listed, target.model) or count_at(props, "default_generation_settings", "n_ctx")
         if window:
             return Served(window)
         return await self._ask_ollama(target, url, running) if "models" in running else None
@@ -70,11 +70,12 @@ class LocalServers:
         if not await self._http.ask(target, root(url), "/api/generate", {"model": target.model, "stream": False}):
             return Served(OLLAMA_WINDOW, truncates=True)
         after = _running_model(await self._http.ask(target, root(url), "/api/ps"), target.model)
-        window = counted(after, "context_length")
+        window = count_at(after, "context_length")
         served = Served(window or OLLAMA_WINDOW, truncates=True)
-        if not before or counted(before, "context_length") != window:
+        earlier = self._ollamas.get((url, target.model))
+        if not before or count_at(before, "context_length") != window:
             served = replace(served, loaded_at=began - _ARRIVAL_SLACK)
-        elif earlier := self._ollamas.get((url, target.model)):
+        elif earlier:
             served = replace(served, loaded_at=earlier.loaded_at)
         self._ollamas[url, target.model] = served
         self._cannot_render.discard(url)
@@ -115,7 +116,7 @@ class LocalServers:
 
 def _vllm_window(listed: dict[str, Any], model: str) -> int | None:
     own = next((entry for entry in entries(listed, "data") if entry.get("id") == model), {})
-    return counted(own, "max_model_len")
+    return count_at(own, "max_model_len")
 
 
 def _running_model(running: dict[str, Any], model: str) -> dict[str, Any]:
@@ -128,7 +129,7 @@ def _trained_window(shown: dict[str, Any]) -> int | None:
     """From the answer of /api/show. Only a cloud model is sure to run with all of it."""
     match shown:
         case {"model_info": {"general.architecture": str(architecture)}}:
-            return counted(shown, "model_info", f"{architecture}.context_length")
+            return count_at(shown, "model_info", f"{architecture}.context_length")
     return None
 
 

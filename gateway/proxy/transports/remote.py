@@ -88,7 +88,8 @@ class RemoteCondenser:
         messages = [{"role": "system", "content": instruction}, {"role": "user", "content": text}]
         body = {"messages": messages, "max_completion_tokens": tokens + min(_REASONING_ROOM, self.capacity // 2)}
         answer = self._post(self._target, CHAT.path, body)
-        if summary := _finished_text(answer):
+        summary = _finished_text(answer)
+        if summary:
             return summary
         raise UpstreamError(f"{self._target.name!r} gave no summary, or one that was filtered or cut off.")
 

@@ -203,7 +203,9 @@ def _headers_with(result: object) -> Headers:
 
 def failure(raised: Exception, target: Target, key: str | None) -> WinnowError:
     """An UpstreamError if the provider gave no answer, else its refusal with its status."""
-    if reason := unreachable(urlsplit(target.base_url or "").netloc or str(target.provider), raised):
+    host = urlsplit(target.base_url or "").netloc or str(target.provider)
+    reason = unreachable(host, raised)
+    if reason:
         return reason
     chain = list(causes(raised))
     status = getattr(raised, "status_code", None)
@@ -351,7 +353,8 @@ class _Stream:
             if event_data(self._first).get("type") == "message_start":  # Which litellm may have made up.
                 second = _event(await anext(self._items))
                 self._first += second
-                if error := event_data(second).get("error"):
+                error = event_data(second).get("error")
+                if error:
                     raise ErrorEvent(error)
         except BaseException:
             self.close()
