@@ -111,6 +111,11 @@ def reply_data(reply: bytes) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def objects_in(value: object) -> list[dict[str, Any]]:
+    """The objects in an array of an upstream's JSON. Anything else has none."""
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+
 def count_at(value: object, *path: str) -> int | None:
     """The count at `path` in an upstream's JSON, if there is one."""
     for name in path:

@@ -5,17 +5,13 @@ from typing import Any
 
 from gateway.apis.asks import split_asks
 from gateway.apis.base import Json, Wire
-from gateway.apis.fields import count_at
+from gateway.apis.fields import count_at, objects_in
 from gateway.apis.stitching import UNANSWERED, Event, EventKind, Slot, Stitcher
 
 
 def _object(value: Any) -> Json:
     """An upstream's reply is relayed whatever it holds, so a field of the wrong type is merely empty."""
     return value if isinstance(value, dict) else {}
-
-
-def _objects(value: Any) -> list[Json]:
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
 def _string(value: Any) -> str:
@@ -42,7 +38,7 @@ class ChatStitcher(Stitcher):
 
     def _take(self, event: Event) -> list[bytes]:
         """With `n` above 1 no further call is made, but each choice's text must still be scanned by itself."""
-        choices = _objects(event.data.get("choices"))
+        choices = objects_in(event.data.get("choices"))
         if len(choices) > 1:
             apart = [self._read({**event.data, "choices": [choice]}) for choice in choices]
             return [shown for each in apart for shown in self._take(each)]
@@ -56,7 +52,7 @@ class ChatStitcher(Stitcher):
         return self._other_choices[index]._take(event)
 
     def _read(self, data: Json) -> Event:
-        choices = _objects(data.get("choices"))
+        choices = objects_in(data.get("choices"))
         if not choices:
             return Event(data, EventKind.FAILS if data.get("error") else EventKind.FOLLOWS)
         self._latest = data
@@ -73,14 +69,14 @@ class ChatStitcher(Stitcher):
         return event
 
     def _message(self, data: Json, message: Json) -> Event:
-        parts = _objects(message.get("content"))
-        thoughts = [thought for part in parts for thought in _objects(part.get("thinking"))]
+        parts = objects_in(message.get("content"))
+        thoughts = [thought for part in parts for thought in objects_in(part.get("thinking"))]
         reasoning = _string(message.get("reasoning_content") or message.get("reasoning"))
         reasoning += "".join(_string(thought.get("text")) for thought in thoughts)
         return Event(data, slots=_slots([message], "content") or _slots(parts, "text"), reasoning=reasoning)
 
     def _parts(self, reply: Json) -> Iterator[Event]:
-        for choice in _objects(reply.get("choices")):
+        for choice in objects_in(reply.get("choices")):
             message = _object(choice.get("message"))
             yield self._message(reply, message)
             if message.get("tool_calls") or message.get("function_call"):
@@ -100,7 +96,7 @@ class ChatStitcher(Stitcher):
         if self._continues and "choices" in data:
             for name, value in self._identity.items():
                 event.set(data, name, value)
-            for choice in _objects(data["choices"]):
+            for choice in objects_in(data["choices"]):
                 # Some clients join a repeated role as they join text.
                 if _object(choice.get("delta")).pop("role", None):
                     event.source = b""
@@ -110,7 +106,7 @@ class ChatStitcher(Stitcher):
         self._tidy(event.data)
 
     def _tidy(self, reply: Json) -> None:
-        for choice in _objects(reply.get("choices")):
+        for choice in objects_in(reply.get("choices")):
             if choice.get("logprobs"):
                 choice["logprobs"] = None
 
@@ -119,7 +115,7 @@ def _is_signed(delta: Json) -> bool:
     """litellm has fields for Claude's and OpenAI's reasoning. OpenRouter names the format of any but plain text."""
     if delta.get("thinking_blocks") or delta.get("reasoning_items"):
         return True
-    return any(detail.get("format") not in (None, "unknown") for detail in _objects(delta.get("reasoning_details")))
+    return any(detail.get("format") not in (None, "unknown") for detail in objects_in(delta.get("reasoning_details")))
 
 
 class MessagesStitcher(Stitcher):
@@ -166,7 +162,7 @@ class MessagesStitcher(Stitcher):
         return Event(data, kind, _slots([block], "text"), _string(block.get("thinking")))
 
     def _parts(self, reply: Json) -> Iterator[Event]:
-        for block in _objects(reply.get("content")):
+        for block in objects_in(reply.get("content")):
             kind = EventKind.FOLLOWS if block.get("type") in self._NOT_CALLS else EventKind.CALLS
             yield self._block(reply, block, kind)
 
@@ -208,7 +204,7 @@ class MessagesStitcher(Stitcher):
         def is_blank(block: Json) -> bool:
             return block.get("type") == "text" and not _string(block.get("text")).strip()
 
-        reply["content"] = [block for block in _objects(reply.get("content")) if not is_blank(block)]
+        reply["content"] = [block for block in objects_in(reply.get("content")) if not is_blank(block)]
 
 
 class ResponsesStitcher(Stitcher):
@@ -268,7 +264,7 @@ class ResponsesStitcher(Stitcher):
         return True
 
     def _parts(self, reply: Json) -> Iterator[Event]:
-        for item in _objects(reply.get("output")):
+        for item in objects_in(reply.get("output")):
             if item.get("type") not in self._NOT_CALLS:
                 yield Event(reply, EventKind.CALLS)
             for slot in _texts([item]):
@@ -289,7 +285,7 @@ class ResponsesStitcher(Stitcher):
             item = {**self._items[index + len(self._earlier)], "status": "completed"}
             if text and item.get("type") == "message":
                 part = {"type": "output_text", "text": text, "annotations": []}
-                item["content"] = [*_objects(item.get("content")), part]
+                item["content"] = [*objects_in(item.get("content")), part]
             events.append({"type": "response.output_item.done", "output_index": index, "item": item})
         return [Event(data) for data in events]
 
@@ -304,7 +300,7 @@ class ResponsesStitcher(Stitcher):
         self._id = self._id or response.get("id")
         if self._continues and response:
             event.set(response, "id", self._id)
-            event.set(response, "output", [*self._earlier, *_objects(response.get("output"))])
+            event.set(response, "output", [*self._earlier, *objects_in(response.get("output"))])
         index = count_at(data, "output_index")
         if index is not None:
             event.set(data, "output_index", index + len(self._earlier))
@@ -335,16 +331,16 @@ class ResponsesStitcher(Stitcher):
                 self._open_part = dict(data)
             case "response.content_part.done" if place in self._items:
                 self._open_part = {}
-                self._items[place]["content"] = [*_objects(self._items[place].get("content")), data.get("part")]
+                self._items[place]["content"] = [*objects_in(self._items[place].get("content")), data.get("part")]
 
     def _drop_logprobs(self, event: Event) -> None:
         if event.data.get("logprobs"):
             event.data["logprobs"] = []
 
     def _tidy(self, reply: Json) -> None:
-        slots = _texts(_objects(reply.get("output")))
-        for item in _objects(reply.get("output")):
-            for part in _objects(item.get("content")):
+        slots = _texts(objects_in(reply.get("output")))
+        for item in objects_in(reply.get("output")):
+            for part in objects_in(item.get("content")):
                 if part.get("logprobs"):
                     part["logprobs"] = []
         if reply.get("output_text"):
@@ -353,7 +349,7 @@ class ResponsesStitcher(Stitcher):
 
 def _texts(items: list[Json]) -> list[Slot]:
     messages = [item for item in items if item.get("type") == "message"]
-    return _slots([part for item in messages for part in _objects(item.get("content"))], "text")
+    return _slots([part for item in messages for part in objects_in(item.get("content"))], "text")
 
 
 def _repeated(data: Json) -> list[Slot]:
@@ -365,7 +361,7 @@ def _repeated(data: Json) -> list[Slot]:
             return _slots([_object(part)], "text")
         case {"type": "response.output_item.done", "item": item}:
             return _texts([_object(item)])
-    return _texts(_objects(_object(data.get("response")).get("output")))
+    return _texts(objects_in(_object(data.get("response")).get("output")))
 
 
 _STITCHERS: dict[str, type[Stitcher]] = {

@@ -91,10 +91,10 @@ def check(
     It prints where each model goes, its window and price, and the size at which its pruning starts. It loads the
     models that its policies need, and calls no upstream.
     """
-    from gateway.cli.overview import overview
+    from gateway.cli.check import describe_config
     from gateway.config.settings import load_config
 
-    typer.echo("\n\n".join(overview(load_config(config), models or [])))
+    typer.echo("\n\n".join(describe_config(load_config(config), models or [])))
 
 
 def cache(

@@ -46,7 +46,6 @@ class Selection:
         self._why: defaultdict[str, list[int]] = defaultdict(list, system=system)
         self.tokens = conversation.overhead + conversation.size(system)
         self._require()
-        self._forced = frozenset(self._excerpts)
 
     def copy(self) -> "Selection":
         twin = copy(self)

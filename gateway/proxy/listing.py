@@ -6,6 +6,7 @@ from urllib.parse import unquote
 
 from gateway import jsonio
 from gateway.apis import MESSAGES
+from gateway.apis.fields import objects_in
 from gateway.config.routes import DEMO, Route, direct_url, local_url, matcher, provider_of, resolve
 from gateway.config.settings import Config
 from gateway.errors import WinnowError
@@ -13,7 +14,6 @@ from gateway.models import prices
 from gateway.proxy.admission import Incoming
 from gateway.proxy.transports.base import callers_key
 from gateway.proxy.transports.http import HttpUpstream
-from gateway.proxy.transports.local import entries
 
 PATH = "/models"
 LIST_TIMEOUT = 5.0
@@ -98,7 +98,7 @@ async def _ask(http: HttpUpstream, route: Route, key: str | None) -> list[str]:
             answer = await http.ask(route, url, path, headers=headers)
     except (WinnowError, TimeoutError):
         return []
-    names = [entry["id"] for entry in entries(answer, "data") if isinstance(entry.get("id"), str)]
+    names = [entry["id"] for entry in objects_in(answer.get("data")) if isinstance(entry.get("id"), str)]
     return [name.removeprefix("models/") for name in names] if provider == "gemini" else names
 
 

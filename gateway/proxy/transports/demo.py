@@ -5,10 +5,9 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from gateway import jsonio
-from gateway.apis.base import Request
+from gateway.apis.base import Json, Request
 from gateway.apis.fields import encode_event
 from gateway.config.routes import Target
 from gateway.conversation import Message
@@ -21,7 +20,6 @@ NEEDS_HEADER = "x-demo-needs"
 _QUOTED_CHARACTERS = 70
 _LISTED_MESSAGES = 12
 
-Json = dict[str, Any]
 Answer = tuple[Json, Iterator[Json]]
 """The same answer, whole and as a stream's events."""
 

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from gateway import jsonio
 from gateway.apis import CHAT, WIRES
 from gateway.apis.base import Request, Wire
-from gateway.apis.fields import count_at
+from gateway.apis.fields import count_at, objects_in
 from gateway.config.routes import Target, is_cloud_name, root
 from gateway.errors import ContextOverflow
 from gateway.models.known import OLLAMA_WINDOW, Served
@@ -25,12 +25,6 @@ _ARRIVAL_SLACK = 10.0
 _CANARY = "winnow-canary"
 # The canary is padded by the requested output, up to this share of the window, so that room for an answer is left.
 _PADDING = 1 / 16
-
-
-def entries(answer: dict[str, Any], name: str) -> list[dict[str, Any]]:
-    """The objects in one of an answer's lists."""
-    listed = answer.get(name)
-    return [entry for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
 
 
 class LocalServers:
@@ -115,14 +109,14 @@ class LocalServers:
 
 
 def _vllm_window(listed: dict[str, Any], model: str) -> int | None:
-    own = next((entry for entry in entries(listed, "data") if entry.get("id") == model), {})
+    own = next((entry for entry in objects_in(listed.get("data")) if entry.get("id") == model), {})
     return count_at(own, "max_model_len")
 
 
 def _running_model(running: dict[str, Any], model: str) -> dict[str, Any]:
     """Its entry in the answer of /api/ps, which is empty if it is not loaded."""
     names = (model.lower(), f"{model.lower()}:latest")
-    return next((entry for entry in entries(running, "models") if str(entry.get("name")).lower() in names), {})
+    return next((entry for entry in objects_in(running.get("models")) if str(entry.get("name")).lower() in names), {})
 
 
 def _trained_window(shown: dict[str, Any]) -> int | None:

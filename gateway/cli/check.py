@@ -17,7 +17,7 @@ from gateway.state.memory import NoStore
 _SCREEN = 100
 
 
-def overview(config: Config, names: Sequence[str]) -> Iterator[str]:
+def describe_config(config: Config, names: Sequence[str]) -> Iterator[str]:
     """Paragraphs. Names that resolve alike share one."""
     _start_up(config)
     targets = [config.target(name) for name in names] or [_own_target(config, name) for name in config.routes]
