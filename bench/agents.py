@@ -5,7 +5,7 @@
 
 Each session runs twice, with and without --shadow, so that the provider's two bills can be compared. It fails if the
 provider would refuse a request, if the model lacks something that it needs, or if the edit is not made.
-A budget makes sure that the history is cut. The tests do the same with Claude Code and Codex. opencode needs ripgrep.
+A budget makes sure that the history is cut. The tests run Claude Code and Codex. opencode needs ripgrep.
 """
 
 import asyncio

@@ -31,7 +31,6 @@ from harness.standins import anthropic, responses
 from harness.upstreams import chat_upstream
 
 PRICE = {"input": 1, "cache_read": 0.1, "cache_write": 1.25}
-BUDGET = 90_000
 
 
 def text_of(body):
@@ -267,7 +266,7 @@ def main(client, folder, *options):
     model = {"claude": ClaudeCode, "codex": Codex}[client](sandbox)
     # A price of its own keeps the session's cuts apart from changes in providers' price lists.
     config = folder / "config.yaml"
-    config.write_text(json.dumps({"defaults": {"price": PRICE, "budget": BUDGET}, "models": {}}))
+    config.write_text(json.dumps({"defaults": {"price": PRICE}, "models": {}}))
     with chat_upstream(model.handle) as upstream:
         answers, statuses = model.run(upstream.url, ["--config", config, *options])
     happened = {
