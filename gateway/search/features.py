@@ -154,12 +154,16 @@ class Features:
         cosines: Scores = static[:-1] @ static[-1]
         return cosines
 
-    def excerpt(self, index: int, limit: int) -> Excerpt:
-        """The message within `limit` tokens, or as near as it can get. Attachments go; calls stay whole."""
+    def excerpt(self, index: int, limit: int, words: str = "") -> Excerpt:
+        """The message within `limit` tokens, or as near as it can get. Attachments go; calls stay whole.
+
+        Its passages are those that match `words`, or else the question.
+        """
         message = self._conversation.messages[index]
         bare = Message.of(message.role, "", calls=message.calls, name=message.name, unseen=message.unseen)
         fixed = tokens.size(bare)
-        spans = best_passages(self._analyser, message.content, self._analyser.describe(self.queries), limit - fixed)
+        wanted = self._analyser.describe([words] if words else self.queries)
+        spans = best_passages(self._analyser, message.content, wanted, limit - fixed)
         return Excerpt(index, spans, fixed + tokens.count(spell(message.content, spans)))
 
 
@@ -195,7 +199,7 @@ def _estimated_size(message: Message, density: float) -> int:
 class EstimatedFeatures(Features):
     """For a request that is too long to be read in the time that is left. Its sizes and excerpts rest on samples."""
 
-    def excerpt(self, index: int, limit: int) -> Excerpt:
+    def excerpt(self, index: int, limit: int, words: str = "") -> Excerpt:
         """The start and the end of the message. A text says what it is at the one, and a log ends in its point."""
         message = self._conversation.messages[index]
         content = message.content

@@ -30,7 +30,9 @@ def queries(conversation: Conversation) -> list[str]:
     while index >= 0 and len(found) <= _EARLIER_QUESTIONS:
         words = own_words(conversation.messages[index].content)
         found.append(words)
-        if len(_WORD.findall(words)) > _FOLLOW_UP_WORDS:
+        # A client may add a user message of its own after the user's.
+        is_added = conversation.shape[index - 1 : index + 1] == "uu"
+        if len(_WORD.findall(words)) > _FOLLOW_UP_WORDS and not is_added:
             break
         index = conversation.shape.rfind("u", 0, index)
     return found or [conversation.messages[-1].content[:_TYPED]]

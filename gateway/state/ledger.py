@@ -181,7 +181,7 @@ class Ledger:
         before = self.previous
         if before and before.plan and (steady or self._extends(messages)):
             if before.rewritten:
-                ends.append(len(plan.kept) - 1)
+                ends.append(max(len(plan.kept) - before.rewritten, 0))
             elif cache.opt_in:  # The other kind marks a request's end by itself.
                 ends.append(len(plan.kept))
         return sorted({plan.kept[end - 1] for end in ends if end})

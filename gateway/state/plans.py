@@ -1,13 +1,15 @@
 """What is remembered of a request, and how the next request of its conversation finds it. Clients send no id.
 
 A record holds positions and hashes, never text. It is filed under all of its request's messages but the last, which
-the client may yet rewrite. So a history that was trimmed or edited further back finds nothing, and is planned anew.
+the client may yet rewrite. Some clients keep rewriting a few more, so a checkpoint further back points to it too.
+A history that was trimmed or edited before that finds nothing, and is planned anew.
 """
 
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import eq
 
 from gateway.conversation import Conversation, Plan, digest
 from gateway.state.memory import RecordStore
@@ -18,6 +20,10 @@ _TTL = 86_400
 _LOOK_BACK = 3
 # So many earlier requests keep their records, for a retry or an edit. Keeping all would take the square of the space.
 _ANCESTORS = 4
+# A checkpoint is a multiple of the step, and at least so many messages before a request's end.
+_CHECKPOINT_STEP = 16
+_CHECKPOINT_DEPTH = 12
+_HASH = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,8 +71,8 @@ class Previous:
     """The present request's messages before this index are as they were."""
     same_head: bool = True
     """The tools and the leading system messages are as they were."""
-    rewritten: bool = False
-    """Its last message has since been changed, as clients do that add passages to the newest question."""
+    rewritten: int = 0
+    """How many of its last messages have since changed, as with clients that add passages to the newest question."""
     ancestors: tuple[bytes, ...] = ()
     """The keys of its record and of those before it, newest first."""
 
@@ -76,7 +82,9 @@ class _Record:
     head: bytes
     head_length: int
     later_system: list[tuple[int, bytes]]
-    last: bytes
+    length: int
+    tail: list[bytes]
+    """A short hash of each message from its checkpoint on."""
     time: float
     plan: Plan
     balance: Balance
@@ -112,6 +120,12 @@ class Lineage:
         keys = self.conversation.keys
         return [keys[index] for index in self.spoken] if self.later_system else keys[self.conversation.head :]
 
+    def hashes(self, start: int, stop: int) -> list[bytes]:
+        return [key[:_HASH] for key in self._spoken_keys[start:stop]]
+
+    def checkpoint_key(self, checkpoint: int) -> bytes:
+        return digest(self.scope, b"checkpoint", b"".join(self._spoken_keys[:checkpoint]))
+
     def key(self, length: int) -> bytes:
         """For the request that had the first `length` of those. A lone message has only itself to go by."""
         return digest(self.scope, b"%d" % length, b"".join(self._spoken_keys[: max(length - 1, 1)]))
@@ -121,6 +135,7 @@ class PlanStore:
     def __init__(self, store: Store, capacity: int) -> None:
         """`capacity` is the bytes of records that are also held in memory."""
         self._records = RecordStore(store, "plan3", _Record, _TTL, capacity)
+        self._checkpoints = RecordStore(store, "checkpoint1", bytes, _TTL, capacity // 8)
 
     def find(self, lineage: Lineage) -> Previous | None:
         """The newest request that this one continues. An edit or a retry continues the one before it."""
@@ -133,28 +148,50 @@ class PlanStore:
             key = lineage.key(reply)
             record = self._records.get(key)
             if record:
-                return _previous(lineage, record, lineage.spoken[reply - 1], key)
+                return _previous(lineage, record, key)
+        return self._find_by_checkpoint(lineage) if "a" in shape else None
+
+    def _find_by_checkpoint(self, lineage: Lineage) -> Previous | None:
+        length = len(lineage.spoken)
+        for checkpoint in dict.fromkeys([_checkpoint(length), _checkpoint(length - _CHECKPOINT_STEP)]):
+            key = self._checkpoints.get(lineage.checkpoint_key(checkpoint))
+            record = self._records.get(key) if key else None
+            if key and record and record.length < length:
+                previous = _previous(lineage, record, key)
+                # Otherwise it is another conversation with the same opening.
+                if 2 * previous.rewritten <= record.length:
+                    return previous
         return None
 
     def save(self, lineage: Lineage, request: Previous) -> None:
         """`request` describes the request of `lineage` as the next one will see it."""
         assert request.plan
         conversation = lineage.conversation
+        length = len(lineage.spoken)
         record = _Record(
             lineage.head,
             conversation.head,
             lineage.later_system,
-            conversation.keys[lineage.spoken[-1]],
+            length,
+            lineage.hashes(_checkpoint(length), length),
             request.time,
             _without_text(request.plan),
             request.balance,
             request.state,
             request.ancestors[:_ANCESTORS],
         )
-        self._records.put(lineage.key(len(lineage.spoken)), record)
+        key = lineage.key(length)
+        self._records.put(key, record)
+        if length > 1:
+            self._checkpoints.put(lineage.checkpoint_key(_checkpoint(length)), key)
         stale = request.ancestors[_ANCESTORS:]
         if stale:
             self._records.delete(stale)
+
+
+def _checkpoint(length: int) -> int:
+    """In a short conversation it is after the first message, and a lone message has none before it."""
+    return max((length - _CHECKPOINT_DEPTH) // _CHECKPOINT_STEP * _CHECKPOINT_STEP, 1 if length != 1 else 0)
 
 
 def _without_text(plan: Plan) -> Plan:
@@ -165,11 +202,13 @@ def _without_text(plan: Plan) -> Plan:
     return Plan(plan.kept, plan.tokens, "", tuple(notes), plan.excerpts, stubs=plan.stubs, tag=plan.tag)
 
 
-def _previous(lineage: Lineage, record: _Record, last: int, key: bytes) -> Previous:
-    """`last` is where the record's last message stands in the present request."""
+def _previous(lineage: Lineage, record: _Record, key: bytes) -> Previous:
     conversation = lineage.conversation
-    rewritten = conversation.keys[last] != record.last
-    length = last if rewritten else last + 1
+    checkpoint = _checkpoint(record.length)
+    same = [*map(eq, record.tail, lineage.hashes(checkpoint, record.length)), False].index(False)
+    shared = checkpoint + same
+    rewritten = record.length - shared
+    length = lineage.spoken[shared] if rewritten else lineage.spoken[shared - 1] + 1
     shift = conversation.head - record.head_length
     later_system = {(index + shift, text) for index, text in record.later_system}
     length = min([length, *(index for index, _ in later_system.symmetric_difference(lineage.later_system))])

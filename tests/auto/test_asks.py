@@ -4,7 +4,7 @@ import pytest
 
 from gateway.conversation import Ask
 from harness.conversations import assistant, user
-from tests.auto.driving import CACHED, burying, exchange, long_reply, numbers
+from tests.auto.driving import CACHED, burying, exchange, long_chat, long_reply, numbers
 from tests.auto.test_outline import IMAGE, UNRELATED, WIFI
 
 PLANT = exchange("And?", long_reply(WIFI))
@@ -98,3 +98,24 @@ def test_a_conversation_that_keeps_asking_is_pruned_less(new_client):
         return client.send([*messages[:-1], user("What did you say about the rear brake?")]).usage.prompt
 
     assert after([numbers(10**6)]) > 1.2 * after([])
+
+
+def test_under_a_limit_the_newest_ask_comes_first(new_client, model):
+    client, messages = new_client(model, budget=2500), MESSAGES
+    for number in [*range(2, 16, 2), 2]:
+        assert messages[number]["content"] in client.send(messages, asks=[numbers(number)])
+        messages = go_on(messages)
+
+
+def test_what_was_asked_for_survives_every_later_cut(new_client):
+    client = new_client(CACHED)
+    client.send(MESSAGES, asks=[numbers(NUMBER)])
+    later = list(client.replay([*MESSAGES, assistant("Good."), *long_chat(200)[200:]], len(MESSAGES) + 1))
+    assert sum(turn.plan.reason == "cut: it pays" for turn in later) > 1
+    assert all(WIFI in turn for turn in later)
+
+
+def test_an_ask_for_everything_gets_it_once_and_is_not_remembered(new_client):
+    client = new_client()
+    assert client.send(MESSAGES, asks=[Ask((range(10**9),))]).messages == MESSAGES
+    assert client.send(go_on(MESSAGES)).plan.notes

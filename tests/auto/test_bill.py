@@ -277,3 +277,12 @@ def test_a_cut_that_takes_the_prompt_under_a_price_tier_comes_sooner(new_client)
 def test_a_local_server_with_a_warm_cache_reads_no_more_than_without_winnow(new_client):
     client = new_client(Model(1_000_000, cache=LOCAL_CACHE))
     assert max(client.share for _ in client.replay(RUNS["chat"])) <= 1
+
+
+@pytest.mark.parametrize("depth", [0, 4])
+def test_a_client_that_moves_a_note_along_its_history_still_gets_a_held_prefix(new_client, depth):
+    client, messages = new_client(CACHED), RUNS["chat"]
+    for stop in range(2, len(messages), 2):
+        place = max(1, stop - depth)
+        client.send([*messages[:place], user("[Stay in character.]"), *messages[place:stop]])
+    assert client.share < 0.8

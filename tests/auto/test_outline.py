@@ -254,3 +254,13 @@ def test_pinned_messages_always_arrive_in_their_own_place(new_client, model):
         assert pinned in forwarded.messages
         for kept, sent in zip(forwarded.messages[:4], messages, strict=False):
             assert sent["content"] in text_of(kept)
+
+
+def test_the_newest_code_stays_though_it_is_long_and_a_table_came_after_it(client):
+    script = (
+        "```python\n" + "\n".join(f"rename_photo(number={number}, dry_run=False)" for number in range(200)) + "\n```"
+    )
+    table = "| flat | rent |\n|---|---|\n" + "\n".join(f"| Kanaalweg {number} | 1450 |" for number in range(20))
+    forwarded = client.send([*burying(exchange("Script?", script), exchange("Table?", table)), user(UNRELATED)])
+    assert script in forwarded
+    assert table in forwarded

@@ -1,11 +1,13 @@
 """Agents: which results stay whole, and what stands for the rest."""
 
 import json
+import re
 
 import pytest
 
 from gateway.apis import CHAT
 from gateway.config.policy import Policy
+from gateway.conversation import Ask
 from gateway.models.model import Model
 from gateway.pruner import Options
 from harness.conversations import SYSTEM, agent_run, assistant, tool_round, user
@@ -230,3 +232,36 @@ def test_a_reply_of_half_a_million_blank_lines_is_read_like_any_other(pruner, bl
     messages = [*agent_run(40), reply, outputs[0], reply, outputs[1], assistant("Done."), user("Go on.")]
     request = CHAT.parse(json.dumps({"model": "m", "messages": messages}).encode())
     assert pruner.plan(request, Options(Policy(), Model(), budget=4000)).plan.tokens <= 4000
+
+
+def test_text_beside_a_result_does_not_end_the_task(client):
+    edit = editing("old/module.py")
+    reminders = [[*rounds(5, number), user("<system-reminder>Go on.</system-reminder>")] for number in range(1, 28)]
+    assert edit[0] in client.send(run(edit, *reminders, rounds(1, 99))).messages
+
+
+@pytest.mark.parametrize("path", ["Dockerfile", "pages/[id].tsx", "prisma/schema.prisma"])
+@pytest.mark.parametrize("copies", [1, 9])
+def test_a_file_that_is_being_edited_stays_whatever_its_name_and_size(client, path, copies):
+    read = reading("\n".join([SETTINGS] * copies), path=path)
+    assert read[1] in client.send(run(rounds(30, 1), read, *(editing(path, number) for number in range(9)))).messages
+
+
+def test_a_repeated_command_counts_as_a_re_read_though_its_header_differs(client):
+    before = run(*[reading(f"{n}\n{prose(8, n)}", "sh", cmd=f"ls {n}") for n in range(3)])
+    before += [*reading(f"Took 1 s\n{SETTINGS}", "sh", cmd="kubectl get all"), *rounds(35, 1)]
+    assert SECRET not in client.send(before)
+    assert client.send([*before, *reading(f"Took 2 s\n{SETTINGS}", "sh", cmd="kubectl get all")]).plan.rereads == 1
+
+
+def test_a_run_with_no_user_message_has_its_gaps_marked_too(new_client, model):
+    forwarded = new_client(model, budget=5000).send([SYSTEM, *rounds(40, 1)])
+    assert len(forwarded.messages) < 40
+    assert re.search(r"\n#\d+(–#\d+ left out| assistant: )", forwarded.messages[-1]["content"])
+
+
+def test_a_result_too_large_to_return_gives_the_passages_that_were_asked_for(new_client, model):
+    large = f"{prose(150, 1)}\n\n{SECRET}\n\n{prose(150, 2)}"
+    client = new_client(model, budget=9000)
+    assert SECRET in client.send(run(reading(large), rounds(9, 1)), asks=[Ask(words="warehouse_port")])
+    assert SECRET not in client.calls[0]

@@ -21,7 +21,7 @@ from gateway.policies.auto.cut import Cut
 from gateway.policies.auto.draft import Draft
 from gateway.policies.auto.economics import best_start, is_covered, saves_enough
 from gateway.policies.auto.outline import allowance
-from gateway.policies.auto.recall import asked_for, ranked, recall_allowance
+from gateway.policies.auto.recall import asked_for, ranked, recall_allowance, with_room_for_the_best
 from gateway.policies.auto.working_set import read_again
 from gateway.policies.base import Context, Decision
 from gateway.policies.selection import Selection
@@ -47,6 +47,9 @@ def auto(context: Context) -> Decision:
         return Decision(Plan.whole(conversation, "short"), context.state)
 
     rereads, asked = _newly_wanted(context)
+    if fits and 2 * conversation.size(asked) > conversation.history:
+        # That is no want of particular messages, so it is not remembered as one.
+        return Decision(Plan.whole(conversation, "whole: the model asked for most of it"), _wanting(context, [], []))
     state = _wanting(context, rereads, asked)
     if fits and len(context.asks) >= MOST_ASKS:
         return Decision(Plan.whole(conversation, "whole: the model asked twice"), state)
@@ -76,9 +79,10 @@ def _wanting(context: Context, rereads: list[int], asked: list[int]) -> PolicySt
     state = context.state
     if not (rereads or context.asks):
         return state
+    newest_first = dict.fromkeys([*asked, *rereads, *reversed(state.wanted)])
     return replace(
         state,
-        wanted=tuple(dict.fromkeys([*state.wanted, *rereads, *reversed(asked)])),
+        wanted=tuple(reversed(newest_first)),
         asks=state.asks + 1 if context.asks else state.asks,
         fetched=state.fetched + context.conversation.size(rereads),
         reread=state.reread + context.conversation.size(rereads),
@@ -106,7 +110,7 @@ def _hold_or_cut(
     reviewed = replace(state, reviewed=conversation.total)
 
     def cut() -> Cut:
-        return Cut(_leaving_room(context), required, state.wanted, _care(context), _free_tag(context), everything)
+        return Cut(_leaving_room(context), required, urgent, _care(context), _free_tag(context), everything)
 
     # Within one request the plan is held even without a cache, so that the model keeps what it had.
     cold = "" if context.asks else ledger.cold
@@ -122,6 +126,7 @@ def _hold_or_cut(
 
     cache = ledger.model.cache
     is_due = abs(conversation.total - state.reviewed) >= tuning.REVIEW_EVERY
+    is_due = is_due or ("t" in conversation.shape and conversation.shape.replace("s", "").endswith("au"))
     if not (cache and is_due) or everything or context.asks:
         return held, state
     candidate = cut()
@@ -147,10 +152,15 @@ def _held(context: Context, plan: Plan, new: int, urgent: list[int], everything:
     if not (draft.hold(plan, new) and draft.place(range(new, len(conversation)), "held")):
         return None
     hidden = draft.hidden()
-    for index in reversed(context.state.wanted):
-        if hidden[index] and not draft.bring_back(index) and index in urgent:
-            return None
+    if not all(draft.bring_back(index) for index in urgent if hidden[index]):
+        return None
+    hidden[urgent] = False
+    for index in filter(hidden.__getitem__, reversed(context.state.wanted)):
+        draft.bring_back(index)
         hidden[index] = False
+    # A client that rewrites its newest message would take these away with it on every turn.
+    if new < conversation.question and conversation.shape[new] == "u":
+        draft.settle_recall(new)
     if everything:
         for index in listed(hidden):
             if conversation.shape[index] != "t":
@@ -169,6 +179,7 @@ def _recall(context: Context, draft: Draft, held: Plan, hidden: Mask) -> bool:
     lists_every_turn = any(note.labelled for note in held.notes if note.kind == "outline")
     within = recall_allowance(context, allowance(context, lists_every_turn) - outlined, care)
     groups = ranked(context, hidden, within, care, held=True)
+    within = with_room_for_the_best(context, groups, within)
     if within > draft.room and context.conversation.size(chain.from_iterable(groups)) > draft.room:
         return False
     draft.recall(groups, within, in_place=False)

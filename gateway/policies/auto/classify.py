@@ -33,12 +33,15 @@ _GOVERNING_FILE = re.compile(
 _TOOL_LIST = "ALL_TOOLS"
 _HARNESS_NOTICE = re.compile(r"<([\w-]{0,20}(?:reminder|instructions|INSTRUCTIONS)[\w-]{0,20})>")
 _EDITING_TOOL = re.compile(r"(?i)edit|write_?file|^write$|patch|replace")
-_PATH_LIKE = re.compile(r"[\w./-]++(?!\()")
-_EXTENSION = re.compile(r"\w\.[A-Za-z]{1,5}\.?$")
+_PATH_LIKE = re.compile(r"(?<![\w./-])[\w./-]++(?!\()")
+_EXTENSION = re.compile(r"\w\.[A-Za-z][a-z\d]{0,7}\.?$")
+_PATH_ARGUMENT = re.compile(r'"\w{0,20}(?:[Ff]ile|[Pp]ath)\w{0,20}": ?"([^"\s]{1,300})"')
 _ESCAPED_SPACE = re.compile(r"\\+[nrt]")
 _LINE_NUMBER = re.compile(r"^[ \t]*(?:[\w./-]{1,200}[:-])?\d+[→\t:-]|^[+-]", re.MULTILINE)
-_SENTENCE_END = re.compile(r"(?<=[.!?]) |\n")
-_ARTEFACT = re.compile(r"```(?:[^\n`]*\n){5}|\|\s*:?-{3}")
+_SENTENCE_END = re.compile(r"(?<=[.!?]) |[\n。！？।]")
+_CODE = re.compile(r"```(?:[^\n`]*\n){5}")
+_TABLE = re.compile(r"\| ?:?-{3}")
+_TASK = re.compile("(?:^|a)s*u")
 _ASKING_TAG = re.compile(r"(?i)</?(recall\w{0,9})")
 # Only so many characters of a message are read for its files and its lines.
 _READ = 400_000
@@ -74,12 +77,13 @@ class Traits:
         cancellation.check()
         text = self.message.content[:_READ]
         pieces = _LINE_NUMBER.sub("", text).splitlines() if self.message.role == "tool" else _SENTENCE_END.split(text)
-        return frozenset(hash(piece) for piece in map(str.strip, pieces) if len(piece) >= tuning.TELLING_LINE)
+        stripped = map(str.strip, pieces)
+        return frozenset(hash(piece) for piece in stripped if len(piece.encode()) >= tuning.TELLING_LINE)
 
     @cached_property
     def paths(self) -> dict[Call, list[str]]:
         """Of the files that each of its calls names."""
-        return {call: _paths(call.arguments) for call in self.message.calls}
+        return {call: _call_paths(call) for call in self.message.calls}
 
     @cached_property
     def named_files(self) -> frozenset[str]:
@@ -106,9 +110,12 @@ class Traits:
         return hash(self.message.content[found.start() :]) if found else None
 
     @cached_property
-    def has_artefact(self) -> bool:
-        """Code of several lines, or a table."""
-        return bool(_ARTEFACT.search(self.message.content))
+    def has_code(self) -> bool:
+        return bool(_CODE.search(self.message.content))
+
+    @cached_property
+    def has_table(self) -> bool:
+        return bool(_TABLE.search(self.message.content))
 
 
 _known: Memo[bytes, Traits] = Memo(2**24, lambda traits: 4 * len(traits.message.source) + 500)
@@ -123,6 +130,8 @@ class Classification:
     sizes: Counts
     requests: Counts
     """How many replies there had been when it came, which is the conversation's clock."""
+    tasks: list[int]
+    """Unlike the others: the user messages that follow a finished reply. Text beside a tool's result is no new task."""
 
     @property
     def now(self) -> int:
@@ -143,7 +152,11 @@ def classify(conversation: Conversation, rules: ToolRules) -> Classification:
     kinds[_lasting_results(conversation, traits, rules)] = Kind.LASTING_RESULT
     letters = np.frombuffer(conversation.shape.encode(), np.uint8)
     requests = np.cumsum((letters == ord("a")) | (letters == ord("c")))
-    return Classification(traits, kinds, np.array(conversation.tokens), requests)
+    return Classification(traits, kinds, np.array(conversation.tokens), requests, task_starts(conversation))
+
+
+def task_starts(conversation: Conversation) -> list[int]:
+    return [found.end() - 1 for found in _TASK.finditer(conversation.shape)]
 
 
 def traits_of(conversation: Conversation, start: int = 0) -> list[Traits]:
@@ -166,10 +179,15 @@ def file_name(path: str) -> str:
     return path.rpartition("/")[2]
 
 
+def _call_paths(call: Call) -> list[str]:
+    """An argument that says it is a path is one, whatever it looks like."""
+    return list(dict.fromkeys([*_PATH_ARGUMENT.findall(call.arguments[:_READ]), *_paths(call.arguments)]))
+
+
 def _paths(text: str) -> list[str]:
     cancellation.check()
     words = _PATH_LIKE.findall(_ESCAPED_SPACE.sub(" ", text[:_READ]))
-    return [word.rstrip(".") for word in dict.fromkeys(words) if "." in word and _EXTENSION.search(word[-8:])]
+    return [word.rstrip(".") for word in dict.fromkeys(words) if "." in word and _EXTENSION.search(word[-12:])]
 
 
 def matches(tool: str, globs: Sequence[str]) -> bool:

@@ -14,7 +14,7 @@ from gateway.policies.auto import tuning
 from gateway.policies.auto.classify import Counts, Kind, classify, listed
 from gateway.policies.auto.draft import Draft
 from gateway.policies.auto.outline import PROSE, allowance, instructions, outline
-from gateway.policies.auto.recall import by_fit, ranked, recall_allowance
+from gateway.policies.auto.recall import by_fit, ranked, recall_allowance, with_room_for_the_best
 from gateway.policies.auto.working_set import working_set
 from gateway.policies.base import Context
 from gateway.policies.selection import Selection
@@ -26,17 +26,18 @@ _FRAMES = notes.EXPLANATION_TOKENS + notes.NOTE_FRAME + 3 * notes.RANGE_TOKENS
 
 
 class Cut:
-    """`required` is what every policy keeps, and `wanted` what the model has asked for or read again.
+    """`required` is what every policy keeps, and `urgent` what the model has just asked for or read again.
 
     With `everything`, all the words and all the calls are wanted.
     """
 
     def __init__(
-        self, context: Context, required: Selection, wanted: Sequence[int], care: float, tag: str, everything: bool
+        self, context: Context, required: Selection, urgent: Sequence[int], care: float, tag: str, everything: bool
     ) -> None:
         self._context = context
         self._required = required
-        self._wanted = wanted
+        self._urgent = urgent
+        self._wanted = context.state.wanted
         self._care = care
         self._tag = tag
         self._everything = everything
@@ -113,12 +114,16 @@ class Cut:
             return None
         folded = self.folded.copy()
         # A turn that began in what is held cannot be folded, since its note would go there.
-        folded[: context.conversation.shape.find("u", start) % (len(folded) + 1) if start else 0] = False
+        if start:
+            folded[: next((task for task in self.messages.tasks if task >= start), len(folded))] = False
         in_place = ~folded
         in_place[:start] = False
         if not draft.place(listed(in_place), "in use"):
             return None
         draft.show([index for index in self._wanted if index >= start], "asked for")
+        if start:
+            for index in filter(draft.hidden().__getitem__, self._wanted):
+                draft.bring_back(index)
         draft.quote(listed(folded & self.outline.quoted))
         draft.label(listed(folded & self.outline.labelled))
         self._recall(draft, self.recall_tokens, in_place=not start)
@@ -133,10 +138,14 @@ class Cut:
         rounds = self._newest_first(messages.among(Kind.CALL))
         results = sorted(self._stubs, key=lambda index: (self.working.expiry[index], index), reverse=True)
         in_use = [index for index in results if self.working.expiry[index] >= messages.now]
-        is_working = not self._has_question
+        is_working = not self.has_question
 
         # What governs the work.
-        draft.show(reversed(self._wanted), "asked for")
+        draft.show(self._urgent, "asked for")
+        for index in list(filter(draft.hidden().__getitem__, self._urgent))[:1]:
+            draft.show_passages(index, context.asks[-1].words if context.asks else "")
+        earlier_wants = [index for index in reversed(self._wanted) if index not in self._urgent]
+        draft.show(earlier_wants, "asked for", draft.room // 3)
         draft.show(self._task(), "task", draft.room * 3 // 4)
         draft.show(messages.indexes(Kind.LASTING_RESULT)[::-1], "governs the work", draft.room // 2)
         lists_every_turn = self.outline.lists_every_turn and messages.sizes[typed].sum() <= draft.room // 2
@@ -157,6 +166,7 @@ class Cut:
         draft.show(
             [*by_fit(context, messages.indexes(Kind.PASTE)), *self.outline.in_hand], "in use", draft.room - for_labels
         )
+        draft.show(earlier_wants, "asked for", draft.room - for_labels)
         # Whatever else would have stayed, and a line for the rest.
         self._place(draft, rounds, "in use", draft.room - for_labels)
         unabridged = listed((self.sizes == messages.sizes) | self._is_short)[::-1]
@@ -185,8 +195,10 @@ class Cut:
         return self._required.plan(reason)
 
     @property
-    def _has_question(self) -> bool:
-        return self._context.conversation.shape.rstrip("s").endswith("u")
+    def has_question(self) -> bool:
+        """A task has just begun, and the one before it has ended."""
+        tasks = self.messages.tasks
+        return bool(tasks) and not self._context.conversation.shape[tasks[-1] :].strip("us")
 
     @property
     def _is_short(self) -> bool:
@@ -196,24 +208,25 @@ class Cut:
     def _recall(self, draft: Draft, within: int, in_place: bool) -> None:
         context = self._context
         hidden = draft.hidden()
-        if not self._has_question:
+        if not self.has_question:
             # In the middle of a task, what was said may still be needed. Its tools' results can be had again.
             hidden &= self.messages.among(*PROSE)
         if within > 0 and hidden.any():
             groups = ranked(context, hidden, within, self._care, held=not context.ledger.cold)
-            draft.recall(groups, min(within, context.policy.recall_tokens or within), in_place)
+            within = min(within, context.policy.recall_tokens or within)
+            draft.recall(groups, with_room_for_the_best(context, groups, within), in_place)
 
     def _task(self) -> list[int]:
-        """The user messages that began the turns in which tools are at work, newest first: one of them is the task."""
-        shape = self._context.conversation.shape
-        start = shape.rfind("au") + 1
-        return [index for index in range(len(shape) - 1, start - 1, -1) if shape[index] == "u"]
+        """The message that began it, and then what has been said to the agent since, newest first."""
+        users = self._context.conversation.indexes("u")
+        task = self.messages.tasks[-1:]
+        return [*task, *(index for index in reversed(users) if index > max(task, default=-1))]
 
     def _recent_turns(self) -> list[range]:
         """Newest first. In an agent's run each round is a turn, and its results are brought back apart from this."""
         starts = [start for start in self._context.conversation.starts if start >= self.outline.recent]
         turns = [range(start, stop) for start, stop in pairwise([*starts, len(self.messages.kinds)])]
-        return turns[::-1][: None if self._has_question else tuning.RECENT_TURNS + 1]
+        return turns[::-1][: None if self.has_question else tuning.RECENT_TURNS + 1]
 
     def _newest_first(self, calls: np.ndarray) -> list[range]:
         return [self._context.conversation.block(index) for index in reversed(listed(calls))]

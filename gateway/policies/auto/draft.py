@@ -37,6 +37,7 @@ class Draft:
         self._recalled: dict[int, int] = {}
         self._recalled_labels: dict[int, int] = {}
         self._excerpts: dict[int, Excerpt] = {}
+        self._shortened_results: list[Excerpt] = []
         self._beside = 0
         """Tokens that the selection does not count: notes, and results beyond their stubs."""
 
@@ -135,6 +136,22 @@ class Draft:
             return index in self._stubs and self.restore(index, "asked for")
         return self._may_be_quoted(index) and self.recall_words(index)
 
+    def show_passages(self, index: int, words: str) -> None:
+        """For a message that was asked for and is too large: its best passages, in half of the room."""
+        if self._may_be_quoted(index):
+            self._quote_passages(index, self.room // 2, words)
+        elif index in self._stubs and self.place([index], "asked for"):
+            cut = self._context.features.excerpt(index, self.room // 2, words)
+            self._shortened_results.append(cut)
+            self._beside += cut.tokens - self._stubs.pop(index)
+
+    def settle_recall(self, host: int) -> None:
+        """Puts what has been recalled so far ahead of `host`, and not beside the question."""
+        for note in self._recall_note():
+            self._held.append(replace(note, host=host, after=False))
+            self._beside += notes.RECALL_FRAME
+        self._recalled = {}
+
     def plan(self, reason: str, tag: str, explains: bool = True) -> Plan:
         """Each gap that is not held gets its outline. Unless `explains`, the notes have no heading, to save room."""
         selection = self._selection
@@ -145,6 +162,7 @@ class Draft:
             outlines = self._explained(outlines, kept, stubs)
         added = [*self._held, *outlines, *self._recall_note()]
         plan = selection.plan(reason, added)
+        plan = replace(plan, excerpts=(*plan.excerpts, *self._shortened_results))
         for cut in plan.excerpts:
             stubs.pop(cut.index, None)
         tokens = self._conversation.overhead + sum(note.tokens for note in added)
@@ -187,11 +205,14 @@ class Draft:
             return False
         if self._conversation.tokens[index] < self._limit / 4:
             return False
-        cut = self._context.features.excerpt(index, room - notes.RANGE_TOKENS)
+        self._quote_passages(index, room, "")
+        return True
+
+    def _quote_passages(self, index: int, room: int, words: str) -> None:
+        cut = self._context.features.excerpt(index, room - notes.RANGE_TOKENS, words)
         self._excerpts[index] = cut
         self._recalled[index] = cut.tokens + notes.RANGE_TOKENS
         self._beside += self._recalled[index]
-        return True
 
     def _label_beside(self, indexes: list[int], room: int) -> None:
         held = {index for note in self._held for index in note.labelled} if indexes else set()
@@ -214,7 +235,7 @@ class Draft:
     def _outlines(self, kept: list[int]) -> list[Note]:
         """A gap's outline goes ahead of the user message that follows it, or else after the one before it."""
         shape = self._conversation.shape
-        users = [index for index in kept if shape[index] == "u"]
+        users = self._hosts(kept)
         later = kept[max(0, bisect_left(kept, self._start) - 1) :]
         covers: defaultdict[tuple[int, bool], list[Span]] = defaultdict(list)
         for before, after in pairwise([-1, *later] if self._start == 0 else later):
@@ -224,8 +245,14 @@ class Draft:
             following = users[min(place, len(users) - 1)]
             is_next = following >= after and not any(map(self._is_spoken, range(after, following)))
             host = following if is_next or place == 0 else users[place - 1]
-            covers[host, host < after].append((before + 1, after))
+            covers[host, host < after or shape[host] == "t"].append((before + 1, after))
         return [self._outline(host, after, tuple(spans)) for (host, after), spans in covers.items()]
+
+    def _hosts(self, kept: list[int]) -> list[int]:
+        """The messages that can carry a note: the user's, or in a run with no user the newest result."""
+        messages = self._conversation.messages
+        users = [index for index in kept if messages[index].role == "user"]
+        return users or [index for index in kept if messages[index].role == "tool" and messages[index].editable][-1:]
 
     def _is_spoken(self, index: int) -> bool:
         return index in self._selection and self._conversation.shape[index] != "s"
@@ -243,7 +270,7 @@ class Draft:
     def _explained(self, outlines: list[Note], kept: list[int], stubs: Mapping[int, int]) -> list[Note]:
         """The first outline explains the abridgement. If stubs are all there is, a note before them does."""
         if not outlines and stubs:
-            users = [index for index in kept if self._conversation.shape[index] == "u"]
+            users = self._hosts(kept)
             before = users[: max(1, bisect_left(users, min(stubs)))]
             outlines = [Note("outline", host, notes.NOTE_FRAME, after=True) for host in before[-1:]]
         first = [replace(note, tokens=note.tokens + notes.EXPLANATION_TOKENS, explains=True) for note in outlines[:1]]

@@ -40,7 +40,9 @@ def best_start(context: Context, cache: PromptCache, held: Plan, cut: Cut, new: 
         # Such a cache is not relied on for an entry in the middle of the history.
         uncached[:] = uncached[context.conversation.head]
     rewriting = (cache.write - cache.read) * (uncached - savings) - cache.read * savings
-    profit = cache.read * _from_each(rent) * _net_share(context, cache, held, cut, int(savings.max())) - rewriting
+    paid = cache.read * _from_each(rent) * _net_share(context, cache, held, cut, int(savings.max()))
+    is_task_end = cut.has_question and cut.working.expired
+    profit = paid - rewriting * (tuning.TASK_END if is_task_end else 1)
 
     allowed = _may_start(context, held, cut) & (savings >= tuning.LEAST_SAVING)
     if not held.changes(context.conversation):
@@ -96,7 +98,10 @@ def _affordable(context: Context, cache: PromptCache, held: Plan, cut: Cut) -> f
 
 def _payback(cache: PromptCache, cut: Cut) -> float:
     """What each dropped token can be trusted to save. An agent's run seldom ends within a few requests."""
-    return tuning.PAYBACK * cache.read if cut.working.expired else 0
+    if not cut.working.expired:
+        return 0
+    requests_per_task = cut.messages.now / max(len(cut.messages.tasks), 1)
+    return min(tuning.PAYBACK, requests_per_task) * cache.read
 
 
 def _from_each(values: np.ndarray) -> np.ndarray:

@@ -80,19 +80,19 @@ def _among_equals(context: Context, messages: Classification) -> bool:
 def _recent(context: Context, messages: Classification, care: float) -> int:
     """The last turns, a few more if they are short, and the thread of brief follow-ups that leads up to them."""
     conversation = context.conversation
-    start = conversation.question
+    *earlier_tasks, start = messages.tasks or [0]
+    # A note must stand before whatever the client keeps rewriting.
+    settled = len(conversation) - (context.previous.rewritten if context.previous else 0)
     size = 0
-    turns = 0
     in_thread = True
-    while (earlier := conversation.shape.rfind("u", 0, max(start, 0))) >= 0:
-        turns += 1
-        if turns > tuning.RECENT_TURNS:
+    for turns, earlier in enumerate(reversed(earlier_tasks), 1):
+        if turns > tuning.RECENT_TURNS and start < settled:
             size += sum(conversation.tokens[earlier:start])
             in_thread = in_thread and conversation.tokens[start] <= tuning.FOLLOW_UP
             if size > max(context.policy.recent_tokens, care * tuning.WORK_IN_HAND if in_thread else 0):
                 break
         start = earlier
-    return max(start, 0)
+    return start
 
 
 def _foldable_turns(context: Context, messages: Classification, working: WorkingSet) -> Mask:
@@ -101,13 +101,13 @@ def _foldable_turns(context: Context, messages: Classification, working: Working
     stays = ~messages.among(Kind.SYSTEM, Kind.CALL, *PROSE)
     stays[[index for index in working.expired if working.expiry[index] < messages.now - tuning.FINISHED_AGE]] = False
     stays[[index for index in messages.indexes(Kind.PASTE) if conversation.messages[index].attachments]] = True
-    turns = np.cumsum(messages.among(Kind.TYPED, Kind.PASTE))
+    turns = np.searchsorted(messages.tasks, np.arange(len(stays)), "right")
     foldable: Mask = np.bincount(turns, stays)[turns] == 0
     return foldable & ~messages.among(Kind.SYSTEM)
 
 
 def _newest_versions(messages: Classification, replies: list[int], care: float) -> list[int]:
-    """The newest code or table, and each reply that revises an earlier one and has not been revised in turn."""
+    """The newest code, the newest table, and the replies that revise earlier ones and were not revised in turn."""
     earlier_lines: set[int] = set()
     revisions = []
     for index in replies:
@@ -115,13 +115,16 @@ def _newest_versions(messages: Classification, replies: list[int], care: float) 
         if len(lines & earlier_lines) >= max(tuning.REVISED * len(lines), 2):
             revisions.append(index)
         earlier_lines |= lines
-    artefacts = (index for index in reversed(replies) if messages.traits[index].has_artefact)
+    code = (index for index in reversed(replies) if messages.traits[index].has_code)
+    tables = (index for index in reversed(replies) if messages.traits[index].has_table)
+    foremost = {*revisions[-1:], *islice(code, 1), *islice(tables, 1)}
     room = care * tuning.WORK_IN_HAND / 2
     later_lines: set[int] = set()
     newest = []
-    for index in sorted({*revisions, *islice(artefacts, 1)}, reverse=True):
+    for index in sorted(foremost.union(revisions), reverse=True):
         lines = messages.traits[index].lines
-        if len(lines & later_lines) < max(tuning.REVISED * len(lines), 1) and messages.sizes[index] <= room:
+        is_superseded = len(lines & later_lines) >= max(tuning.REVISED * len(lines), 1)
+        if not is_superseded and messages.sizes[index] <= (tuning.LARGEST_VERSION if index in foremost else room):
             room -= messages.sizes[index]
             newest.append(index)
         later_lines |= lines

@@ -32,6 +32,15 @@ def recall_allowance(context: Context, usual: int, care: float) -> int:
     return int(max(usual, tuning.LEAST_RECALL) * care * (tuning.SUMMARY_FACTOR if is_summary else 1))
 
 
+def with_room_for_the_best(context: Context, groups: list[list[int]], allowance: int) -> int:
+    """The allowance, or more if the long message that fits best would not otherwise arrive at all."""
+    sizes = [context.conversation.tokens[group[0]] for group in groups[: _FIRST_TURNS + 1]]
+    largest = max(sizes, default=0)
+    if context.policy.recall_tokens or not allowance / 2 < largest <= tuning.LARGEST_VERSION:
+        return allowance
+    return allowance // 2 + largest
+
+
 def ranked(context: Context, hidden: Mask, allowance: int, care: float, held: bool) -> list[list[int]]:
     """Groups of `hidden` messages, most needed first: whole turns, so that a question comes with its answer.
 

@@ -13,7 +13,7 @@ SHORT_REPLY = 60
 SHORT_RESULT = 200
 # A call up to this size stays in its place, since its line would take half as much.
 BULKY_CALL = 80
-# A line shorter than this many characters says nothing about where it came from.
+# A line shorter than this many bytes says nothing about where it came from.
 TELLING_LINE = 20
 
 # The outline.
@@ -32,6 +32,9 @@ RECENT_TURNS = 2
 # A user message up to this size goes on with the work in hand, of which so many tokens stay (situations).
 FOLLOW_UP = 24
 WORK_IN_HAND = 3000
+# The newest revision, code and table stay up to this size each, whatever else is in hand. So does
+# the message that best fits a question.
+LARGEST_VERSION = 8000
 # A reply is a revision if this share of its sentences stood in an earlier reply.
 REVISED = 0.4
 # Standing instructions take at most this share of the allowance, where the user's words cannot all stay.
@@ -57,7 +60,7 @@ FIT = 1.0
 HELD_FIT = 1.8
 RECALLING_FIT = 1.3
 # A request for a summary of some subject may recall this many times as much.
-SUMMARY_FACTOR = 3
+SUMMARY_FACTOR = 4
 # A model's search words bring back this many messages that contain them, and as many by rank.
 SEARCH_HITS = 3
 
@@ -88,9 +91,12 @@ EDIT_AGE = 120
 LEAST_SAVING_SHARE = 0.1
 LEAST_SAVING = 2000
 # A cut is paid for from savings already made, plus this share of what the conversation would have cost.
-ADVANCE = 0.045
-# An agent is also trusted to make this many more requests. Without that, 3 sessions in 18 were ever cut; with it, 9.
-PAYBACK = 10
+ADVANCE = 0.04
+# An agent is also trusted to make as many more requests as its tasks take, up to this.
+# Without that, the bill was 0.94 of the direct one; with it, 0.92.
+PAYBACK = 8
+# At a task's end the next task lies ahead, so a cut has to have paid only this share of its cost.
+TASK_END = 0.75
 # The cost rule is applied again once the conversation has grown by this much.
 REVIEW_EVERY = 1000
 # When the limit forces a cut of a cached conversation, this share of the room is left for the turns to come.

@@ -3,6 +3,7 @@
 A bulky result expires some requests after its last use, and may then become a stub. Mentioning its file is a use.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -46,6 +47,7 @@ def working_set(context: Context, messages: Classification, care: float) -> Work
     bulky = [index for index in messages.indexes(Kind.BULKY_RESULT) if _may_be_stubbed(conversation, index)]
     repeated = _repeated(conversation, messages, bulky)
     unwanted = set()
+    being_edited = set()
     expiry: dict[int, float] = {}
     for index in bulky:
         caller, call = conversation.callers[index]
@@ -57,9 +59,12 @@ def working_set(context: Context, messages: Classification, care: float) -> Work
             unwanted.add(index)
         else:
             patience = care * tuning.TYPICAL_RESULT / conversation.tokens[index]
-            files = map(file_name, messages.traits[caller].paths[call])
+            files = list(map(file_name, messages.traits[caller].paths[call]))
+            if any(uses.edited.get(name, -math.inf) + tuning.RESULT_AGE * care >= messages.now for name in files):
+                being_edited.add(index)
             expiry[index] = max([came + tuning.RESULT_AGE * care, *(uses.expiry(name, patience) for name in files)])
     expiry |= _crowded_out(messages, expiry, care)
+    expiry |= {index: max(expiry[index], messages.now) for index in being_edited}
     expired = [index for index, request in expiry.items() if request < messages.now]
     if _is_short(context):
         return WorkingSet(expiry, [index for index in expired if index in unwanted], [])
@@ -136,7 +141,7 @@ def _finished_rounds(
     conversation: Conversation, messages: Classification, uses: _FileUses, expired: set[int], care: float
 ) -> list[range]:
     long_ago = int(messages.requests.searchsorted(messages.now - tuning.FINISHED_AGE * care))
-    later_task = conversation.shape.rfind("u", 0, long_ago)
+    later_task = max((task for task in messages.tasks if task < long_ago), default=0)
     finished = []
     for index in listed(messages.among(Kind.CALL) & (messages.sizes > tuning.BULKY_CALL)):
         if index > later_task:
@@ -155,7 +160,7 @@ def read_again(conversation: Conversation, earlier: Plan, start: int) -> list[in
 
     That is the new result, or the old one if the new one is so brief that it may only say "unchanged".
     """
-    if "t" not in conversation.shape[start:] or not earlier.notes:
+    if "t" not in conversation.shape[start:] or not (earlier.notes or earlier.stubs):
         return []
     callers = conversation.callers
     traits = traits_of(conversation)
@@ -169,10 +174,11 @@ def read_again(conversation: Conversation, earlier: Plan, start: int) -> list[in
             other
             for other in old
             if conversation.keys[other] == conversation.keys[index]
+            or callers[other][1] == call
             or not paths.isdisjoint(traits[callers[other][0]].paths[callers[other][1]])
         ]
         if conversation.tokens[index] <= tuning.SHORT_REPLY:
-            originals = [other for other in alike if _ask_the_same(call, callers[other][1])]
+            originals = [other for other in alike if paths and _ask_the_same(call, callers[other][1])]
             wanted += [other for other in originals[-1:] if other not in whole]
         elif _brings_back(traits[index], [traits[other] for other in alike if other not in whole]):
             wanted.append(index)
