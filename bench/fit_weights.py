@@ -2,7 +2,8 @@
 
     python -m bench.fit_weights [--ablate]
 
-Recall is cross-validated: each conversation is ranked by weights fitted on the other half of its suite.
+The weights are fitted on the tuning half of each suite. Recall is cross-validated: each conversation is ranked
+by weights fitted on the other half of its suite.
 """
 
 import argparse
@@ -25,10 +26,10 @@ GROUPS = {
     "BM25": ["bm25"],
     "message embeddings": ["dense_gap", "topical"],
     "neighbours": ["around", "around_gap", "section_gap", "answers_match"],
-    "labels": ["label", "rare_label"],
+    "first clause": ["lead", "rare_lead"],
     "author": ["person", "person_match"],
     "novelty": ["novelty"],
-    "cues": ["preference", "personal", "dated", "request", "question"],
+    "question mark": ["question"],
 }
 PENALTY = 3.0
 
@@ -91,7 +92,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         names, probes = load(args.suites, Analyser(NoStore(), Path(folder)))
     columns = list(range(len(names)))
-    print({name: round(float(weight), 2) for name, weight in zip(names, fit(probes, columns), strict=True)})
+    tuning = [probe for probe in probes if probe.fold == 0]
+    print({name: round(float(weight), 2) for name, weight in zip(names, fit(tuning, columns), strict=True)})
     print("all signals", recall(probes, columns))
     if args.ablate:
         print("not ranked per token", recall(probes, columns, per_token=0))

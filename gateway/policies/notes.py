@@ -162,7 +162,8 @@ def _spell(conversation: Conversation, note: Note, tag: str) -> str:
     key = (note, tag, b"".join(_keys(conversation, (*note.quoted, *note.labelled))))
     spelled = _spelled.get(key)
     if spelled is None:
-        spelled = "\n".join([f"<{_NOTE_TAG}>", *_heading(note, tag), *_entries(conversation, note), f"</{_NOTE_TAG}>"])
+        lines = [*_heading(note, tag), *_entries(conversation, note)]
+        spelled = "\n".join([f"<{_NOTE_TAG}>", *lines, f"</{_NOTE_TAG}>"])
         _spelled.put(key, spelled)
     return spelled
 
@@ -180,7 +181,8 @@ def _entries(conversation: Conversation, note: Note) -> Iterator[str]:
         lines[index] = f"#{index} {quotation.text}"
     for cut in note.excerpts:
         message = conversation.messages[cut.index]
-        lines[cut.index] = f"#{cut.index} {_escaped(f'{_speaker(message)}: {spell(message.content, cut.spans)}')}"
+        passages = _escaped(f"{_speaker(message)}: {spell(message.content, cut.spans)}")
+        lines[cut.index] = f"#{cut.index} {passages}"
     for index, label in zip(note.labelled, labels(conversation, note.labelled), strict=True):
         lines[index] = f"#{index} {label.text}"
     for first, last in left_out(note.covers, lines):

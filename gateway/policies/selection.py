@@ -4,7 +4,6 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from copy import copy
 from itertools import chain
 
 from gateway.conversation import Conversation, Excerpt, Note, Plan
@@ -46,13 +45,6 @@ class Selection:
         self._why: defaultdict[str, list[int]] = defaultdict(list, system=system)
         self.tokens = conversation.overhead + conversation.size(system)
         self._require()
-
-    def copy(self) -> "Selection":
-        twin = copy(self)
-        twin._chosen = bytearray(self._chosen)
-        twin._excerpts = dict(self._excerpts)
-        twin._why = defaultdict(list, {why: list(indexes) for why, indexes in self._why.items()})
-        return twin
 
     def __contains__(self, index: int) -> bool:
         return bool(self._chosen[index])

@@ -37,7 +37,8 @@ class Asking:
 
     async def send(self, planned: Planned) -> Response:
         self._response = await self._inner.send(planned)
-        if not self._pruned.plan.tag:
+        # In shadow mode the plan is only what would have been sent.
+        if not self._pruned.plan.tag or self._planner.target.shadow:
             return self._response
         self._loop.begin(self._pruned)
         batches = self._kept_alive(self._stitched())

@@ -199,7 +199,7 @@ class Handler:
         model = await self._catalog.describe(target, self._incoming.secret)
         self._waited = time.perf_counter() - asked
         budget = _budget(headers.get("x-winnow-budget"), target)
-        return Options(policy, model, budget, scope, self._incoming.time, answers_asks=not target.shadow)
+        return Options(policy, model, budget, scope, self._incoming.time, answers_asks=True)
 
     def _stored(self) -> StoredResponses:
         return StoredResponses(self._services.store, self._subject.client)

@@ -116,7 +116,8 @@ class Analyser:
         head["size"] = [_size(message, len(own)) for message, own in zip(messages, ids, strict=True)]
         head["cues"] = list(map(_cues, messages))
         head["postings"] = [span.stop - span.start for span in spans]
-        head["vector"] = np.rint(sums * (127 / np.maximum(np.sqrt(np.vecdot(sums, sums))[:, None], 1)))
+        lengths = np.maximum(np.sqrt(np.vecdot(sums, sums)), 1)
+        head["vector"] = np.rint(sums * (127 / lengths[:, None]))
         return [own.tobytes() + postings[span].tobytes() for own, span in zip(head, spans, strict=True)]
 
 
@@ -170,7 +171,8 @@ def _postings(
     """Of all the texts in one sort, and where each text's begin."""
     owners = np.arange(len(texts) + 1, dtype=np.int64) << 32
     ids = list(chain(texts, labels))
-    pairs = np.concatenate([owners[:-1]] * 2).repeat(list(map(len, ids))) | words.term[np.concatenate(ids)]
+    owner_of_token = np.tile(owners[:-1], 2).repeat(list(map(len, ids)))
+    pairs = owner_of_token | words.term[np.concatenate(ids)]
     labelled = pairs[sum(map(len, texts)) :]
     pairs, counts = np.unique(np.concatenate([pairs, owners[:-1] | NO_TERM]), return_counts=True)
     postings = (pairs << TERM_SHIFT | np.minimum(counts, MAX_COUNT)).astype(np.uint32)

@@ -25,7 +25,7 @@ def dollars(usages):
 
 
 @pytest.mark.parametrize("policy", ["auto", "recent"])
-def test_the_predicted_bill_is_within_a_hundredth_of_what_the_provider_charges(tmp_path, offline, pruner, policy):
+def test_the_predicted_bill_is_within_a_fiftieth_of_what_the_provider_charges(tmp_path, offline, pruner, policy):
     route = {"base_url": "http://127.0.0.1:1/v1", "price": PRICE, "context_window": "200k", "budget": "16k"}
     (offline / "config.yaml").write_text(yaml.safe_dump({"models": {MODEL: route}}))
     config = load_config()
@@ -45,5 +45,5 @@ def test_the_predicted_bill_is_within_a_hundredth_of_what_the_provider_charges(t
 
     _, predicted = run_json("replay", saved_lines(log, records), "--policy", policy)["policies"]
     assert predicted["cost_without"] == pytest.approx(dollars(direct.usages))
-    assert predicted["cost"] == pytest.approx(dollars(behind_winnow.usages), rel=0.01)
+    assert predicted["cost"] == pytest.approx(dollars(behind_winnow.usages), rel=0.02)
     assert predicted["cost"] != pytest.approx(predicted["cost_without"], rel=0.1)

@@ -1,5 +1,6 @@
 """What someone who has the cache's files, but not the conversation, can learn."""
 
+import re
 import sqlite3
 from contextlib import closing
 
@@ -58,7 +59,7 @@ def opened(folder):
 
 def kinds_in(folder):
     with closing(sqlite3.connect(folder / "cache.db")) as connection:
-        return {key.partition(":")[0].rstrip("0123456789.") for (key,) in connection.execute("SELECT key FROM Cache")}
+        return {re.match("[a-z]+", key)[0] for (key,) in connection.execute("SELECT key FROM Cache")}
 
 
 def test_no_file_holds_a_pasted_password_its_words_or_their_embedding(tmp_path, lexicon_folder):

@@ -11,9 +11,10 @@ from gateway.apis.fields import MAX_MESSAGES
 from gateway.conversation import Edit, Rewrite
 from gateway.errors import ContextOverflow, InvalidRequest
 from gateway.models.model import Model, PromptCache
-from harness.conversations import SYSTEM, agent_run, history, tool_round, user
+from harness.conversations import SYSTEM, agent_run, tool_round, user
 from harness.formats import APIS, TOOL, as_api, encoded
 from harness.upstreams import chunk
+from tests.auto.driving import long_chat
 from tests.wire.forwarding import forward
 from tests.wire.generated import requests
 
@@ -54,7 +55,7 @@ def test_a_message_is_read_once(api):
 
 @each_api
 @pytest.mark.parametrize(
-    "whole", [agent_run(50, seed=3, lines=120), [SYSTEM, *history(130, seed=3)[:-1]]], ids=["agent", "chat"]
+    "whole", [agent_run(50, seed=3, lines=120), [SYSTEM, *long_chat(60)[:-1]]], ids=["agent", "chat"]
 )
 def test_a_held_prefix_is_rendered_to_the_same_bytes_on_the_next_turn(pruner, api, whole):
     model, held, before = Model(price=3, cache=PromptCache(0.1, 1.25)), 0, None

@@ -19,7 +19,7 @@ from gateway.policies.auto import tuning
 from gateway.policies.auto.classify import Mask, listed, traits_of
 from gateway.policies.auto.cut import Cut
 from gateway.policies.auto.draft import Draft
-from gateway.policies.auto.economics import best_start, is_covered, saves_enough
+from gateway.policies.auto.economics import best_start, is_covered, is_recall_cheap, saves_enough
 from gateway.policies.auto.outline import allowance
 from gateway.policies.auto.recall import asked_for, ranked, recall_allowance, with_room_for_the_best
 from gateway.policies.auto.working_set import read_again
@@ -178,7 +178,8 @@ def _recall(context: Context, draft: Draft, held: Plan, hidden: Mask) -> bool:
     outlined = sum(note.tokens for note in held.notes if note.kind == "outline")
     lists_every_turn = any(note.labelled for note in held.notes if note.kind == "outline")
     within = recall_allowance(context, allowance(context, lists_every_turn) - outlined, care)
-    groups = ranked(context, hidden, within, care, held=True)
+    is_dear = not (lists_every_turn and is_recall_cheap(context, held, within))
+    groups = ranked(context, hidden, within, care, is_dear)
     within = with_room_for_the_best(context, groups, within)
     if within > draft.room and context.conversation.size(chain.from_iterable(groups)) > draft.room:
         return False
@@ -236,6 +237,8 @@ def _tallied(context: Context, state: PolicyState, plan: Plan) -> PolicyState:
         return state
     previous = context.previous
     held = previous.plan.notes if previous and previous.plan else ()
-    recalled = sum(note.tokens for note in plan.notes[-2:] if note.kind == "recall" and note not in held[-2:])
+    # A new recall is the last note, or the one before a withdrawal.
+    added = set(plan.notes[-2:]).difference(held[-2:])
+    recalled = sum(note.tokens for note in added if note.kind == "recall")
     since_cut = 0 if plan.reason.startswith("cut") else state.since_cut + 1
     return replace(state, requests=state.requests + 1, fetched=state.fetched + recalled, since_cut=since_cut)

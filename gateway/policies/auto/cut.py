@@ -100,7 +100,8 @@ class Cut:
                 return plan
             # Ranges and frames grow with what is chosen, so the room for that shrinks in proportion.
             excess = plan.tokens - context.limit + notes.RANGE_TOKENS
-            limit -= int(excess * min(1, 1.1 * (limit - self._required.tokens) / (plan.tokens - self._required.tokens)))
+            chosen_share = (limit - self._required.tokens) / (plan.tokens - self._required.tokens)
+            limit -= int(excess * min(1, 1.1 * chosen_share))
         return self._bare(reason)
 
     def _in_full(self, reason: str, held: Plan | None, start: int) -> Plan | None:
@@ -212,7 +213,7 @@ class Cut:
             # In the middle of a task, what was said may still be needed. Its tools' results can be had again.
             hidden &= self.messages.among(*PROSE)
         if within > 0 and hidden.any():
-            groups = ranked(context, hidden, within, self._care, held=not context.ledger.cold)
+            groups = ranked(context, hidden, within, self._care, is_dear=not context.ledger.cold)
             within = min(within, context.policy.recall_tokens or within)
             draft.recall(groups, with_room_for_the_best(context, groups, within), in_place)
 

@@ -16,6 +16,10 @@ _LABEL = 20
 # So many turns by rank come before the long messages.
 _FIRST_TURNS = 3
 _MOST_FITTING = 200
+# More turns are offered than fit, since a smaller one may fit where a larger one did not.
+_SPARE = 1.2
+# An answer need not repeat the words of what it answers, so it has this much of that message's fit.
+_INHERITED = 0.95
 
 
 def need(words: str) -> float:
@@ -41,16 +45,17 @@ def with_room_for_the_best(context: Context, groups: list[list[int]], allowance:
     return allowance // 2 + largest
 
 
-def ranked(context: Context, hidden: Mask, allowance: int, care: float, held: bool) -> list[list[int]]:
+def ranked(context: Context, hidden: Mask, allowance: int, care: float, is_dear: bool) -> list[list[int]]:
     """Groups of `hidden` messages, most needed first: whole turns, so that a question comes with its answer.
 
-    A long message leads its own group. Elsewhere it is there to be labelled.
+    A long message leads its own group. Elsewhere it is there to be labelled. Recall `is_dear` where it is written to
+    a cache and read on later turns, and then the standard is higher.
     """
     conversation = context.conversation
     sizes = np.array(conversation.tokens)
     opens = _opens_a_turn(context, sizes)
     turn_of = np.cumsum(opens) - 1
-    turns = _turns_by_worth(context, turn_of, hidden, sizes, allowance, care, held)
+    turns = _turns_by_worth(context, turn_of, hidden, sizes, allowance, care, is_dear)
     bounds = [*listed(opens), len(conversation)]
     is_hidden = hidden.tolist()
 
@@ -60,7 +65,7 @@ def ranked(context: Context, hidden: Mask, allowance: int, care: float, held: bo
     by_rank = [sorted(members(turn), key=conversation.tokens.__getitem__) for turn in turns]
     # The ranking favours the user's words, so a reply whose question is in view goes by its fit at a smaller size.
     is_long = sizes > np.where(np.roll(hidden, 1), LONG_MESSAGE, tuning.SHORT_REPLY)
-    fitting = _fitting(context, hidden & is_long, care, held)[:_MOST_FITTING]
+    fitting = _fitting(context, hidden & is_long, care, is_dear)[:_MOST_FITTING]
     long = [[index, *(other for other in members(turn_of[index]) if other != index)] for index in fitting]
     return [*by_rank[:_FIRST_TURNS], *long, *by_rank[_FIRST_TURNS:]]
 
@@ -68,12 +73,17 @@ def ranked(context: Context, hidden: Mask, allowance: int, care: float, held: bo
 def _opens_a_turn(context: Context, sizes: NDArray[np.intp]) -> Mask:
     """A question goes with its answer, and a call with its results. Two like-sized remarks can each stand alone."""
     letters = np.frombuffer(context.conversation.shape.encode(), np.uint8)
+    before = letters[:-1]
+    after = letters[1:]
     follows_question = context.features.cues[:-1] & Cue.ASKING > 0
-    is_reply = (letters[:-1] == ord("u")) & (letters[1:] == ord("a"))
-    is_unlike = np.maximum(sizes[1:], sizes[:-1]) > tuning.UNLIKE * np.minimum(sizes[1:], sizes[:-1])
-    continues = (follows_question & (letters[1:] != letters[:-1])) | (is_reply & is_unlike) | (letters[1:] == ord("t"))
+    is_answer = follows_question & (after != before)
+    is_reply = (before == ord("u")) & (after == ord("a"))
+    ratio = sizes[1:] / sizes[:-1]
+    is_unlike = np.maximum(ratio, 1 / ratio) > tuning.UNLIKE
+    continues = is_answer | (is_reply & is_unlike) | (after == ord("t"))
     # Questions that answer questions would make one turn of everything.
-    continues[1:] &= ~(continues[:-1] & (letters[2:] == ord("u")))
+    is_chained = continues[:-1] & (after[1:] == ord("u"))
+    continues[1:] &= ~is_chained
     return np.concatenate([[True], ~continues])
 
 
@@ -84,26 +94,28 @@ def _turns_by_worth(
     sizes: NDArray[np.intp],
     allowance: int,
     care: float,
-    held: bool,
+    is_dear: bool,
 ) -> list[int]:
     short = hidden & (sizes <= LONG_MESSAGE)
     chances = np.bincount(turn_of, short / (1 + np.exp(-context.features.odds)))
     costs = np.bincount(turn_of, np.where(short, sizes, _LABEL * hidden))
     worth = chances / np.maximum(costs, 1)
-    least = tuning.HELD_WORTH / need(context.features.queries[0]) if held else tuning.WORTH
+    least = tuning.HELD_WORTH / need(context.features.queries[0]) if is_dear else tuning.WORTH
     order = np.argsort(-worth)
-    chosen: list[int] = order[(worth[order] >= least / care) & (np.cumsum(costs[order]) <= 1.2 * allowance)].tolist()
+    is_worth_it = worth[order] >= least / care
+    may_fit = np.cumsum(costs[order]) <= _SPARE * allowance
+    chosen: list[int] = order[is_worth_it & may_fit].tolist()
     return chosen
 
 
-def _fitting(context: Context, among: Mask, care: float, held: bool) -> list[int]:
+def _fitting(context: Context, among: Mask, care: float, is_dear: bool) -> list[int]:
     fit = context.features.fit.copy()
-    # An answer need not repeat the words of what it answers.
     is_users = np.frombuffer(context.conversation.shape.encode(), np.uint8) == ord("u")
-    fit[1:] = np.maximum(fit[1:], 0.95 * fit[:-1] * ~is_users[1:])
+    inherited = np.where(is_users[1:], 0, _INHERITED * fit[:-1])
+    fit[1:] = np.maximum(fit[1:], inherited)
     found = cues(context.features.queries[0])
     least = tuning.FIT
-    if held and not found & Cue.SUMMARY:
+    if is_dear and not found & Cue.SUMMARY:
         least = tuning.RECALLING_FIT if found & Cue.RECALLING or len(context.features.queries) > 1 else tuning.HELD_FIT
     # What the user pasted is hidden only under a limit, and comes back more readily.
     candidates = listed(among & (fit >= np.where(is_users, tuning.FIT, least) / care**0.25))

@@ -52,6 +52,8 @@ UNLIKE = 2.5
 # token is written to the cache and read on every later turn, so it must be worth more (LoCoMo).
 WORTH = 1e-6
 HELD_WORTH = 2e-5
+# A held outline recalls as freely as a new one if that costs no more than this share of what the request saves.
+RECALL_SHARE = 0.25
 # How likely a statement is to need old history, where a question has 1.
 STATEMENT_NEED = 0.02
 # A long message's fit is its coverage of the question plus its match, each as a share of the best message's. These
