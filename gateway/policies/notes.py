@@ -43,7 +43,7 @@ _PER_QUOTE = 2
 _PER_LABEL = 4
 
 # In characters. A reply's first 30, under its question, were enough for a model to ask for the right one.
-_LABEL_LENGTH = 32
+_LABEL_LENGTH = 30
 # What an agent says beside a call is seldom longer than this.
 _REMARK_LENGTH = 400
 _ARGUMENTS_LENGTH = 120

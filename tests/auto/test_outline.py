@@ -264,3 +264,9 @@ def test_the_newest_code_stays_though_it_is_long_and_a_table_came_after_it(clien
     forwarded = client.send([*burying(exchange("Script?", script), exchange("Table?", table)), user(UNRELATED)])
     assert script in forwarded
     assert table in forwarded
+
+
+def test_under_a_limit_recall_comes_before_all_but_the_newest_turns(new_client, model):
+    forwarded = new_client(model, budget=1500).send([*between_equals(), user("What did I say about the rear brake?")])
+    [recalled] = [note.tokens for note in forwarded.plan.notes if note.kind == "recall"]
+    assert recalled > 900

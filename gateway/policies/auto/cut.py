@@ -83,7 +83,10 @@ class Cut:
     def plan(self, reason: str, held: Plan | None = None, start: int = 0) -> Plan:
         """What `held` forwarded before the message `start` stays as it is, if the limit allows."""
         context = self._context
-        if context.conversation.overhead + self.sizes.sum() + _FRAMES <= context.limit:
+        needed = context.conversation.overhead + self.sizes.sum() + _FRAMES
+        if self.has_question and self.folded.any():
+            needed += self.recall_tokens
+        if needed <= context.limit:
             plan = self._in_full(reason, held, start)
             if plan and plan.tokens <= context.limit:
                 return plan
