@@ -108,6 +108,8 @@ def main(args):
     print("Direct / through Winnow; speed-up with its 95% interval")
     print("| case | prompt tokens | seconds | speed-up | processor seconds | speed-up |\n" + "| --- " * 6 + "|")
     print(row("never seen", direct[:1], through[:COLD_RUNS]))
+    # The last of the unseen copies is the one that the turns follow.
+    print(row("the whole conversation", direct.sum(0, keepdims=True), through[COLD_RUNS - 1 :].sum(0, keepdims=True)))
     direct, through = direct[1:], through[COLD_RUNS:]
     print(row(f"next {args.turns} turns", direct, through))
     print(row(f"of which {sum(~asks)} chat on", direct[~asks], through[~asks]))
@@ -117,7 +119,7 @@ def main(args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_suites_option(parser)
-    parser.add_argument("--tokens", type=int, default=8200, help="the history's length, by Winnow's count")
+    parser.add_argument("--tokens", type=int, default=16_000, help="the history's length, by Winnow's count")
     parser.add_argument("--turns", type=int, default=8, help=f"how many follow; at least {QUESTION_EVERY}")
     parser.add_argument("--policy", default="auto")
     parser.add_argument("--threads", type=int, help="Ollama's; by default it takes every core")
