@@ -1,6 +1,6 @@
 """What pruning does to answers: F1 and ROUGE-L of a real reader behind the gateway. docs/answers.md has the method.
 
-python -m bench.answers locomo
+python -m bench.answers locomo --half report
 python -m bench.answers quac
 python -m bench.answers locomo --base-url https://api.openai.com/v1 --model gpt-4.1 --api-key-env OPENAI_API_KEY
 """
@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.scores import f1, interval, rouge_l, shown
-from bench.suites import add_suites_option, read_suite
+from bench.suites import HALVES, add_suites_option, read_suite
 from gateway import jsonio
 from gateway.apis import CHAT
 from gateway.cli.background import running_gateway
@@ -69,7 +69,8 @@ def locomo(conversations, budget):
     for conversation in conversations:
         history = conversation["messages"]
         for probe in conversation["probes"]:
-            evidence, group = tuple(history[index] for index in sorted(probe["evidence"])), str(len(probes))
+            evidence = tuple(history[index] for index in sorted(probe["evidence"]))
+            group = str(len(probes))
             probes.append(
                 Probe(INSTRUCTION, history, probe["question"], [str(probe["answer"])], budget, group, evidence)
             )
@@ -82,12 +83,15 @@ def quac(dialogues, budget):
     probes = []
     for dialogue in random.Random(0).sample(dialogues, len(dialogues)):
         # The data set appends the word to each passage for models that answer with a span. T5 would copy it.
-        passage, history = dialogue["passage"].removesuffix(UNANSWERABLE).strip(), []
+        passage = dialogue["passage"].removesuffix(UNANSWERABLE).strip()
         if count(passage) > LONGEST_PASSAGE:
             continue
-        system, limit = {"role": "system", "content": passage}, count(passage) + PER_MESSAGE + budget
+        system = {"role": "system", "content": passage}
+        limit = count(passage) + PER_MESSAGE + budget
+        history = []
         for probe in dialogue["probes"]:
-            question, answers = probe["question"], probe["answers"]
+            question = probe["question"]
+            answers = probe["answers"]
             size = sum(count(message["content"]) + PER_MESSAGE for message in [*history, user(question)])
             if size > budget and answers != [UNANSWERABLE]:
                 probes.append(Probe(system, history, question, answers, limit, dialogue["id"]))
@@ -110,7 +114,8 @@ def ask(client, arm, probe):
 
 def table(results, groups, baseline):
     columns = ["arm", "F1", "ROUGE-L", f"F1 less `{baseline}`'s", "share of `evidence`'s F1", "prompt tokens"]
-    rows, estimate = [columns, ["---"] * len(columns)], partial(interval, groups=groups)
+    rows = [columns, ["---"] * len(columns)]
+    estimate = partial(interval, groups=groups)
     for arm, (own, rouge, tokens) in results.items():
         gain = shown(estimate(own - results[baseline][0]), "+.1f") if arm != baseline and baseline in results else ""
         share = shown(estimate(own, results["evidence"][0]), ".0%") if "evidence" in results.keys() - {arm} else ""
@@ -123,6 +128,7 @@ def arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", choices=ARMS)
     add_suites_option(parser)
+    parser.add_argument("--half", choices=HALVES, help="use only this half of the suite")
     parser.add_argument("--sample", type=int, default=120, help="how many questions")
     parser.add_argument("--arms", nargs="+", help="none, last, evidence, full, or the name of a built-in policy")
     parser.add_argument("--against", help="the arm that the others are compared with")
@@ -138,7 +144,8 @@ def arguments():
 
 
 def main(args):
-    arms, suite = args.arms or ARMS[args.suite], read_suite(args.suites, args.suite)
+    arms = args.arms or ARMS[args.suite]
+    suite = read_suite(args.suites, args.suite, half=args.half)
     if args.suite == "quac":
         probes = quac(suite, args.budget or HISTORY_BUDGET)[: args.sample]
     else:
