@@ -270,3 +270,15 @@ def test_under_a_limit_recall_comes_before_all_but_the_newest_turns(new_client, 
     forwarded = new_client(model, budget=1500).send([*between_equals(), user("What did I say about the rear brake?")])
     [recalled] = [note.tokens for note in forwarded.plan.notes if note.kind == "recall"]
     assert recalled > 900
+
+
+@pytest.mark.parametrize(
+    "follow_up",
+    [
+        "I only have duck eggs and no lid for the pan. Does the timing change?",
+        "My guest cannot eat garlic or onion, so what should I substitute tonight?",
+    ],
+)
+def test_a_follow_up_gets_its_old_reply_with_a_warm_cache_as_with_none(client, follow_up):
+    earlier = burying(exchange("How do I make shakshuka?", RECIPE))
+    assert RECIPE in client.ask(earlier, follow_up)

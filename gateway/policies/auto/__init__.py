@@ -19,9 +19,9 @@ from gateway.policies.auto import tuning
 from gateway.policies.auto.classify import Mask, listed, traits_of
 from gateway.policies.auto.cut import Cut
 from gateway.policies.auto.draft import Draft
-from gateway.policies.auto.economics import best_start, is_covered, is_recall_cheap, saves_enough
+from gateway.policies.auto.economics import best_start, is_covered, saves_enough
 from gateway.policies.auto.outline import allowance
-from gateway.policies.auto.recall import asked_for, ranked, recall_allowance, with_room_for_the_best
+from gateway.policies.auto.recall import asked_for, ranked, recall_allowance, spare_tokens, with_room_for_the_best
 from gateway.policies.auto.working_set import read_again
 from gateway.policies.base import Context, Decision
 from gateway.policies.selection import Selection
@@ -178,8 +178,7 @@ def _recall(context: Context, draft: Draft, held: Plan, hidden: Mask) -> bool:
     outlined = sum(note.tokens for note in held.notes if note.kind == "outline")
     lists_every_turn = any(note.labelled for note in held.notes if note.kind == "outline")
     within = recall_allowance(context, allowance(context, lists_every_turn) - outlined, care)
-    is_dear = not (lists_every_turn and is_recall_cheap(context, held, within))
-    groups = ranked(context, hidden, within, care, is_dear)
+    groups = ranked(context, hidden, within, care, spare_tokens(context, held.tokens, lists_every_turn))
     within = with_room_for_the_best(context, groups, within)
     if within > draft.room and context.conversation.size(chain.from_iterable(groups)) > draft.room:
         return False

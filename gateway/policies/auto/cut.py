@@ -14,7 +14,7 @@ from gateway.policies.auto import tuning
 from gateway.policies.auto.classify import Counts, Kind, classify, listed
 from gateway.policies.auto.draft import Draft
 from gateway.policies.auto.outline import PROSE, allowance, instructions, outline
-from gateway.policies.auto.recall import by_fit, ranked, recall_allowance, with_room_for_the_best
+from gateway.policies.auto.recall import by_fit, ranked, recall_allowance, spare_tokens, with_room_for_the_best
 from gateway.policies.auto.working_set import working_set
 from gateway.policies.base import Context
 from gateway.policies.selection import Selection
@@ -216,7 +216,8 @@ class Cut:
             # In the middle of a task, what was said may still be needed. Its tools' results can be had again.
             hidden &= self.messages.among(*PROSE)
         if within > 0 and hidden.any():
-            groups = ranked(context, hidden, within, self._care, is_dear=not context.ledger.cold)
+            spare = spare_tokens(context, draft.tokens, self.outline.lists_every_turn)
+            groups = ranked(context, hidden, within, self._care, spare)
             within = min(within, context.policy.recall_tokens or within)
             draft.recall(groups, with_room_for_the_best(context, groups, within), in_place)
 

@@ -42,8 +42,12 @@ class Draft:
         """Tokens that the selection does not count: notes, and results beyond their stubs."""
 
     @property
+    def tokens(self) -> int:
+        return self._selection.tokens + self._beside
+
+    @property
     def room(self) -> int:
-        return self._limit - self._selection.tokens - self._beside
+        return self._limit - self.tokens
 
     def hold(self, plan: Plan, stop: int) -> bool:
         """Takes over what `plan` forwarded before the message `stop`. False if that does not fit."""

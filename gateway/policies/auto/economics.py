@@ -29,13 +29,6 @@ def saves_enough(before: int, after: float) -> bool:
     return before - after >= max(tuning.LEAST_SAVING, tuning.LEAST_SAVING_SHARE * before)
 
 
-def is_recall_cheap(context: Context, held: Plan, tokens: int) -> bool:
-    """Whether each request saves so much that it may recall as freely as it would with no cache."""
-    cache = context.ledger.model.cache
-    abridged = context.conversation.total - held.tokens
-    return cache is None or cache.write * tokens <= tuning.RECALL_SHARE * cache.read * abridged
-
-
 def best_start(context: Context, cache: PromptCache, held: Plan, cut: Cut, new: int) -> int | None:
     """The message from which a cut pays best, or None if none pays yet. Those from `new` on are not yet cached."""
     cached, dropped, rent = _by_message(context, held, cut, new)

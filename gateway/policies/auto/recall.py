@@ -1,5 +1,7 @@
 """Which of the messages that the model cannot see in full are wanted: by the question, or by the model itself."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -45,17 +47,27 @@ def with_room_for_the_best(context: Context, groups: list[list[int]], allowance:
     return allowance // 2 + largest
 
 
-def ranked(context: Context, hidden: Mask, allowance: int, care: float, is_dear: bool) -> list[list[int]]:
+def spare_tokens(context: Context, forwarded: int, lists_every_turn: bool) -> float:
+    """What may be recalled on a fair chance of being needed. With a warm cache, the request's saving pays for it."""
+    cache = context.ledger.model.cache
+    if cache is None or context.ledger.cold:
+        return math.inf
+    if not lists_every_turn:
+        return 0
+    return tuning.RECALL_SHARE * cache.read * (context.conversation.total - forwarded) / cache.write
+
+
+def ranked(context: Context, hidden: Mask, allowance: int, care: float, spare: float) -> list[list[int]]:
     """Groups of `hidden` messages, most needed first: whole turns, so that a question comes with its answer.
 
-    A long message leads its own group. Elsewhere it is there to be labelled. Recall `is_dear` where it is written to
-    a cache and read on later turns, and then the standard is higher.
+    A long message leads its own group. Elsewhere it is there to be labelled. Beyond `spare` tokens, the standard
+    is higher.
     """
     conversation = context.conversation
     sizes = np.array(conversation.tokens)
     opens = _opens_a_turn(context, sizes)
     turn_of = np.cumsum(opens) - 1
-    turns = _turns_by_worth(context, turn_of, hidden, sizes, allowance, care, is_dear)
+    turns = _turns_by_worth(context, turn_of, hidden, sizes, allowance, care, is_dear=spare < allowance)
     bounds = [*listed(opens), len(conversation)]
     is_hidden = hidden.tolist()
 
@@ -65,7 +77,7 @@ def ranked(context: Context, hidden: Mask, allowance: int, care: float, is_dear:
     by_rank = [sorted(members(turn), key=conversation.tokens.__getitem__) for turn in turns]
     # The ranking favours the user's words, so a reply whose question is in view goes by its fit at a smaller size.
     is_long = sizes > np.where(np.roll(hidden, 1), LONG_MESSAGE, tuning.SHORT_REPLY)
-    fitting = _fitting(context, hidden & is_long, care, is_dear)[:_MOST_FITTING]
+    fitting = _fitting(context, hidden & is_long, care, spare)[:_MOST_FITTING]
     long = [[index, *(other for other in members(turn_of[index]) if other != index)] for index in fitting]
     return [*by_rank[:_FIRST_TURNS], *long, *by_rank[_FIRST_TURNS:]]
 
@@ -108,18 +120,28 @@ def _turns_by_worth(
     return chosen
 
 
-def _fitting(context: Context, among: Mask, care: float, is_dear: bool) -> list[int]:
-    fit = context.features.fit.copy()
-    is_users = np.frombuffer(context.conversation.shape.encode(), np.uint8) == ord("u")
+def _fitting(context: Context, among: Mask, care: float, spare: float) -> list[int]:
+    """Best first: those that surely fit the question, and for as long as `spare` lasts those that may."""
+    conversation = context.conversation
+    fit = context.features.fit * care**0.25
+    is_users = np.frombuffer(conversation.shape.encode(), np.uint8) == ord("u")
     inherited = np.where(is_users[1:], 0, _INHERITED * fit[:-1])
     fit[1:] = np.maximum(fit[1:], inherited)
+    candidates = sorted(listed(among & (fit >= tuning.FIT)), key=lambda index: (-fit[index], -index))
     found = cues(context.features.queries[0])
-    least = tuning.FIT
-    if is_dear and not found & Cue.SUMMARY:
-        least = tuning.RECALLING_FIT if found & Cue.RECALLING or len(context.features.queries) > 1 else tuning.HELD_FIT
+    if spare == math.inf or found & Cue.SUMMARY:
+        return candidates
+
+    points_back = found & Cue.RECALLING or len(context.features.queries) > 1
     # What the user pasted is hidden only under a limit, and comes back more readily.
-    candidates = listed(among & (fit >= np.where(is_users, tuning.FIT, least) / care**0.25))
-    return sorted(candidates, key=lambda index: (-fit[index], -index))
+    is_sure = is_users | (fit >= (tuning.RECALLING_FIT if points_back else tuning.HELD_FIT))
+    last_turns_fit = fit[max(conversation.question - 2, 0) :].max()
+    chosen = []
+    for index in candidates:
+        if is_sure[index] or (spare > 0 and fit[index] >= tuning.BESIDE_LAST_TURN * last_turns_fit):
+            chosen.append(index)
+            spare -= conversation.tokens[index]
+    return chosen
 
 
 def by_fit(context: Context, indexes: list[int]) -> list[int]:

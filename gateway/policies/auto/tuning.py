@@ -52,12 +52,16 @@ UNLIKE = 2.5
 # token is written to the cache and read on every later turn, so it must be worth more (LoCoMo).
 WORTH = 1e-6
 HELD_WORTH = 2e-5
-# A held outline recalls as freely as a new one if that costs no more than this share of what the request saves.
-RECALL_SHARE = 0.25
+# With a warm cache, this share of what a request saves goes on recalling as freely as with none. More finds a
+# little more, and takes the bill past half of the direct one (LongMemEval).
+RECALL_SHARE = 0.15
+# It goes only on messages that have this share of the last turn's fit, since most questions go on from that turn.
+BESIDE_LAST_TURN = 0.85
 # How likely a statement is to need old history, where a question has 1.
 STATEMENT_NEED = 0.02
 # A long message's fit is its coverage of the question plus its match, each as a share of the best message's. These
-# are the least fits that bring it back (LongMemEval, situations).
+# are the least fits that bring it back: where recall is free, where it is not, and there for a question that points
+# back (LongMemEval, situations).
 FIT = 1.0
 HELD_FIT = 1.8
 RECALLING_FIT = 1.3
