@@ -58,7 +58,7 @@ class Chat(Wire):
     def parse(self, body: bytes) -> Request:
         fields, model = read_body(body)
         sources = history(fields, "messages")
-        messages = self._known.fill(sources, lambda gaps: [_message(sources[i], f"messages[{i}]") for i in gaps])
+        messages = self._known.fill(sources, lambda gaps: (_message(sources[i], f"messages[{i}]") for i in gaps))
         output = output_limit(fields, "max_completion_tokens", "max_tokens")
         stream_options = setting(fields, "stream_options", dict) or {}
         hides_usage = bool(setting(fields, "stream", bool)) and not stream_options.get("include_usage")

@@ -91,7 +91,7 @@ class Messages(Wire):
     def parse(self, body: bytes) -> Request:
         fields, model = read_body(body)
         sources = history(fields, "messages")
-        groups = self._known.fill(sources, lambda gaps: [_groups(sources[i], f"messages[{i}]") for i in gaps])
+        groups = self._known.fill(sources, lambda gaps: (_groups(sources[i], f"messages[{i}]") for i in gaps))
         system = _system_source(fields)
         messages = [*self._systems.fill(system, lambda _: [_system(system[0])]), *chain.from_iterable(groups)]
         output = output_limit(fields, "max_tokens")

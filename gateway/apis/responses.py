@@ -117,7 +117,7 @@ class ItemReader:
 
     def _gather(self, items: tuple[Item, ...], spans: list[Span]) -> list[Round]:
         runs = [items[start:stop] for start, stop in spans]
-        return self._rounds.fill(runs, lambda gaps: [_round(runs[i]) for i in gaps])
+        return self._rounds.fill(runs, lambda gaps: (_round(runs[i]) for i in gaps))
 
 
 def edited_items(message: Item, edit: WireEdit) -> bytes:

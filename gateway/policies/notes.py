@@ -83,7 +83,7 @@ def quotations(conversation: Conversation, indexes: Sequence[int]) -> list[Wordi
         escaped = _escaped(text)
         return Wording(escaped, conversation.tokens[index] + _PER_QUOTE + 2 * (len(escaped) - len(text)))
 
-    return _quotations.fill(_keys(conversation, indexes), lambda gaps: [quotation(indexes[gap]) for gap in gaps])
+    return _quotations.fill(_keys(conversation, indexes), lambda gaps: (quotation(indexes[gap]) for gap in gaps))
 
 
 def labels(conversation: Conversation, indexes: Sequence[int]) -> list[Wording]:
@@ -98,7 +98,7 @@ def labels(conversation: Conversation, indexes: Sequence[int]) -> list[Wording]:
             text = _escaped(f"{_speaker(message)}: {' '.join([*_opening(message), size])}")
         return Wording(text, count(text) + _PER_LABEL)
 
-    return _labels.fill(_keys(conversation, indexes), lambda gaps: [label(indexes[gap]) for gap in gaps])
+    return _labels.fill(_keys(conversation, indexes), lambda gaps: (label(indexes[gap]) for gap in gaps))
 
 
 def stubs(conversation: Conversation, indexes: Sequence[int]) -> list[Wording]:
@@ -112,7 +112,7 @@ def stubs(conversation: Conversation, indexes: Sequence[int]) -> list[Wording]:
         text = "\n".join(lines)
         return Wording(text, count(f"[#00000 {text}\n{message.name}\n{message.unseen}") + _PER_LABEL)
 
-    return _stubs.fill(_keys(conversation, indexes), lambda gaps: [stub(indexes[gap]) for gap in gaps])
+    return _stubs.fill(_keys(conversation, indexes), lambda gaps: (stub(indexes[gap]) for gap in gaps))
 
 
 def entry_tokens(index: int, wording: Wording) -> int:

@@ -68,7 +68,7 @@ class Analyser:
 
     def sizes(self, messages: Sequence[Message]) -> list[int]:
         """For a conversation that will not be searched."""
-        return self._sizes.fill([m.key for m in messages], lambda gaps: [tokens.size(messages[i]) for i in gaps])
+        return self._sizes.fill([m.key for m in messages], lambda gaps: (tokens.size(messages[i]) for i in gaps))
 
     def known_size(self, message: Message) -> int | None:
         analysis = self._analyses.get(message.key)
@@ -106,7 +106,7 @@ class Analyser:
 
     def _compute(self, messages: Sequence[Message]) -> list[bytes]:
         words = self.lexicon
-        ids = [tokens.encode(tokens.readable(message.text)) for message in messages]
+        ids = tokens.encode_all([tokens.readable(message.text) for message in messages])
         postings, bounds = _postings(words, ids, [tokens.encode(_lead(message)) for message in messages])
         terms = postings >> TERM_SHIFT
         spans = list(map(slice, bounds, bounds[1:]))

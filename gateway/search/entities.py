@@ -39,7 +39,7 @@ class PatternRecogniser:
         self._found: Memo[bytes, tuple[str, ...]] = Memo(2**22, lambda found: 70 * len(found))
 
     def entities(self, messages: Sequence[Message]) -> Sequence[Sequence[str]]:
-        return self._found.fill([m.key for m in messages], lambda gaps: [_find(messages[i]) for i in gaps])
+        return self._found.fill([m.key for m in messages], lambda gaps: (_find(messages[i]) for i in gaps))
 
 
 def identifiers(text: str) -> list[str]:
@@ -87,7 +87,7 @@ class SpacyRecogniser:
         self._found: Memo[bytes, tuple[str, ...]] = Memo(2**23, lambda found: 70 * len(found))
 
     def entities(self, messages: Sequence[Message]) -> Sequence[Sequence[str]]:
-        return self._found.fill([m.key for m in messages], lambda gaps: [self._find(messages[i]) for i in gaps])
+        return self._found.fill([m.key for m in messages], lambda gaps: (self._find(messages[i]) for i in gaps))
 
     def _find(self, message: Message) -> tuple[str, ...]:
         if message.role == "tool":

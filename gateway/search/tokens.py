@@ -5,6 +5,8 @@ import re
 from binascii import a2b_base64
 from bisect import bisect_right
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import cache
 from itertools import accumulate
 
@@ -21,6 +23,8 @@ PER_REPLY = 3
 # Of one text, in characters: about a million tokens, which fill the largest windows. A longer one is sampled.
 MOST_READ = 2**22
 _STRETCH = 256
+# From this many characters on, a second thread saves more than it costs.
+_WORTH_A_THREAD = 2**15
 _NO_TOKENS = np.empty(0, np.uint32)
 
 # tiktoken's time and stack grow faster than the length of an unbroken run, and it panics on a megabyte of spaces.
@@ -55,6 +59,17 @@ def encode(text: str) -> NDArray[np.uint32]:
     if len(text) <= _CHUNK:
         return _encode_chunk(text)
     return np.concatenate([_encode_chunk(chunk[0]) for chunk in _CHUNKS.finditer(text)])
+
+
+def encode_all(texts: Sequence[str]) -> list[NDArray[np.uint32]]:
+    """Much text is shared with a second thread, since tiktoken lets go of the interpreter while it works."""
+    ends = list(accumulate(map(len, texts), initial=0))
+    if ends[-1] < _WORTH_A_THREAD:
+        return list(map(encode, texts))
+    middle = bisect_right(ends, ends[-1] // 2)
+    with ThreadPoolExecutor(1, "tokens") as helper:
+        second_half = helper.submit(copy_context().run, lambda: list(map(encode, texts[middle:])))
+        return [*map(encode, texts[:middle]), *second_half.result()]
 
 
 def _encode_chunk(chunk: str) -> NDArray[np.uint32]:

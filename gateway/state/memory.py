@@ -3,7 +3,7 @@
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, TypeVar, cast
 from weakref import WeakValueDictionary
 
@@ -70,8 +70,11 @@ class Memo(Generic[K, V]):
         old = self._old
         return [position for position, key in enumerate(keys) if key not in young and key not in old]
 
-    def fill(self, keys: Sequence[K], compute: Callable[[list[int]], Sequence[V]]) -> list[V]:
-        """The value of each key. `compute` is given the positions of the unknown ones, each key once."""
+    def fill(self, keys: Sequence[K], compute: Callable[[list[int]], Iterable[V]]) -> list[V]:
+        """The value of each key. `compute` is given the positions of the unknown ones, each key once.
+
+        Each value is remembered as it comes, so work that is stopped and begun again is not done twice.
+        """
         values = list(map(self._young.get, keys))
         gaps = [position for position, value in enumerate(values) if value is None]
         found: dict[K, V | None] = {}

@@ -38,7 +38,7 @@ _EXTENSION = re.compile(r"\w\.[A-Za-z][a-z\d]{0,7}\.?$")
 _PATH_ARGUMENT = re.compile(r'"\w{0,20}(?:[Ff]ile|[Pp]ath)\w{0,20}": ?"([^"\s]{1,300})"')
 _ESCAPED_SPACE = re.compile(r"\\+[nrt]")
 _LINE_NUMBER = re.compile(r"^[ \t]*(?:[\w./-]{1,200}[:-])?\d+[→\t:-]|^[+-]", re.MULTILINE)
-_SENTENCE_END = re.compile(r"(?<=[.!?]) |[\n。！？।]")
+_SENTENCE_ENDS = (". ", "! ", "? ", "。", "！", "？", "।")
 _CODE = re.compile(r"```(?:[^\n`]*\n){5}")
 _TABLE = re.compile(r"\| ?:?-{3}")
 _TASK = re.compile("(?:^|a)s*u")
@@ -76,9 +76,9 @@ class Traits:
         """Hashes of a result's lines, without their numbers, or of a reply's sentences."""
         cancellation.check()
         text = self.message.content[:_READ]
-        pieces = _LINE_NUMBER.sub("", text).splitlines() if self.message.role == "tool" else _SENTENCE_END.split(text)
-        stripped = map(str.strip, pieces)
-        return frozenset(hash(piece) for piece in stripped if len(piece.encode()) >= tuning.TELLING_LINE)
+        text = _LINE_NUMBER.sub("", text) if self.message.role == "tool" else _sentence_per_line(text)
+        lines = map(bytes.strip, text.encode().splitlines())
+        return frozenset([hash(line) for line in lines if len(line) >= tuning.TELLING_LINE])
 
     @cached_property
     def paths(self) -> dict[Call, list[str]]:
@@ -118,7 +118,8 @@ class Traits:
         return bool(_TABLE.search(self.message.content))
 
 
-_known: Memo[bytes, Traits] = Memo(2**24, lambda traits: 4 * len(traits.message.source) + 500)
+# Traits hold the messages that the APIs remember, so there is room for as many.
+_known: Memo[bytes, Traits] = Memo(24 * 2**20, lambda traits: 2 * len(traits.message.source) + 200)
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,7 @@ def traits_of(conversation: Conversation, start: int = 0) -> list[Traits]:
         tags = frozenset(map(str.lower, _ASKING_TAG.findall(message.text))) if "<" in message.text else frozenset()
         return Traits(message, _kind(message, conversation.tokens[index]), tags)
 
-    return _known.fill(conversation.keys[start:], lambda gaps: [read(start + gap) for gap in gaps])
+    return _known.fill(conversation.keys[start:], lambda gaps: (read(start + gap) for gap in gaps))
 
 
 def listed(mask: Mask) -> list[int]:
@@ -177,6 +178,12 @@ def listed(mask: Mask) -> list[int]:
 def file_name(path: str) -> str:
     """One file goes by several paths."""
     return path.rpartition("/")[2]
+
+
+def _sentence_per_line(text: str) -> str:
+    for end in _SENTENCE_ENDS:
+        text = text.replace(end, f"{end}\n")
+    return text
 
 
 def _call_paths(call: Call) -> list[str]:
