@@ -28,9 +28,8 @@ class Reader:
     def __init__(self, name=MODEL):
         self.tokenizer = AutoTokenizer.from_pretrained(name, model_max_length=10**6)
         # The same function as the checkpoint's `gelu_new`, in one kernel.
-        options = {"dtype": torch.bfloat16, "dense_act_fn": "gelu_pytorch_tanh"}
-        self.model = AutoModelForSeq2SeqLM.from_pretrained(name, **options).eval()
-        self.folder = platformdirs.user_cache_path("winnow-bench") / name
+        self.model = AutoModelForSeq2SeqLM.from_pretrained(name, dense_act_fn="gelu_pytorch_tanh").eval()
+        self.folder = platformdirs.user_cache_path("winnow-bench") / name / str(self.model.dtype)
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def file(self, prompt):
