@@ -193,6 +193,16 @@ def test_a_deleted_opening_leaves_no_trace_in_what_is_forwarded(new_client, turn
     assert "4471920" not in client.send([SYSTEM, *go_on(rest)])
 
 
+@pytest.mark.parametrize("messages", [RUNS["agent"], agent_run(200, lines=10)], ids=["bulky", "brief"])
+def test_a_smaller_budget_gives_an_agent_with_a_warm_cache_a_smaller_bill(new_client, messages):
+    shares = []
+    for budget in (None, 16_000, 8000):
+        client = new_client(CACHED, str(budget), budget=budget)
+        list(client.replay(messages))
+        shares.append(client.share)
+    assert shares[0] - 0.15 > shares[1] > shares[2]
+
+
 def test_a_smaller_budget_overrides_a_held_plan(new_client):
     client, messages = new_client(CACHED), [*burying(), user("What did you say about the rear brake?")]
     assert client.send(messages).usage.prompt > 1000

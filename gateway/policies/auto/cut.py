@@ -84,9 +84,8 @@ class Cut:
         """What `held` forwarded before the message `start` stays as it is, if the limit allows."""
         context = self._context
         needed = context.conversation.overhead + self.sizes.sum() + _FRAMES
-        if self.has_question and self.folded.any():
-            needed += self.recall_tokens
-        if needed <= context.limit:
+        recall = self.recall_tokens if self.has_question and self.folded.any() else 0
+        if needed + recall <= context.limit:
             plan = self._in_full(reason, held, start)
             if plan and plan.tokens <= context.limit:
                 return plan
@@ -94,7 +93,7 @@ class Cut:
         explains = room >= tuning.ROOM_TO_EXPLAIN
         limit = context.limit - (_FRAMES if explains else notes.NOTE_FRAME + notes.RANGE_TOKENS)
         if held:
-            limit -= int(tuning.HEADROOM * room)
+            limit -= int(max(tuning.HEADROOM * room - recall, tuning.LEAST_HEADROOM * room))
         for _ in range(_ATTEMPTS):
             if limit < self._required.tokens:
                 break
