@@ -85,15 +85,16 @@ class Cut:
         context = self._context
         needed = context.conversation.overhead + self.sizes.sum() + _FRAMES
         recall = self.recall_tokens if self.has_question and self.folded.any() else 0
-        if needed + recall <= context.limit:
+        room = context.limit - self._required.tokens
+        least_headroom = tuning.LEAST_HEADROOM * room if held else 0
+        if needed + max(recall, least_headroom) <= context.limit:
             plan = self._in_full(reason, held, start)
             if plan and plan.tokens <= context.limit:
                 return plan
-        room = context.limit - self._required.tokens
         explains = room >= tuning.ROOM_TO_EXPLAIN
         limit = context.limit - (_FRAMES if explains else notes.NOTE_FRAME + notes.RANGE_TOKENS)
         if held:
-            limit -= int(max(tuning.HEADROOM * room - recall, tuning.LEAST_HEADROOM * room))
+            limit -= int(max(tuning.HEADROOM * room - recall, least_headroom))
         for _ in range(_ATTEMPTS):
             if limit < self._required.tokens:
                 break

@@ -107,7 +107,7 @@ TASK_END = 0.75
 REVIEW_EVERY = 1000
 # When the limit forces a cut of a cached conversation, this share of the room is left for the turns to come.
 # With much less, cuts come so often that a budget raises an agent's bill (sessions). What the question recalls may use
-# it, down to the least.
+# it, down to the least. That is also enough where the limit takes nothing that a cut would have kept.
 HEADROOM = 0.4
 LEAST_HEADROOM = 0.15
 # With less room than this, the explanation and the invitation would take a fifth of it, and only ranges are marked.
