@@ -183,7 +183,11 @@ class Soak:
             self.most_held = max(self.most_held, self.held)
             answer = b"" if fault == "leaves reading" else await response.read()
             self.held -= fault == "held"
-        if response.status != (200 if stream and status != 429 else status):
+        allowed = {200 if stream and status != 429 else status}
+        if fault == "broken stream" and api != "chat":
+            # These break before their first token. A reply that may yet be an ask has not had its status by then.
+            allowed.add(status)
+        if response.status not in allowed:
             self.problems[f"{fault}: status {response.status}"] += 1
         elif status == 200 and not (tag.encode() in answer and (not stream or answer.endswith(_CLOSING[api]))):
             self.problems[f"{fault}: the answer was another's, or not whole"] += 1
