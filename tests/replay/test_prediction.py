@@ -30,7 +30,7 @@ def test_the_predicted_bill_is_within_a_fiftieth_of_what_the_provider_charges(tm
     (offline / "config.yaml").write_text(yaml.safe_dump({"models": {MODEL: route}}))
     config = load_config()
     destination = Destination.of(config, MODEL, None)
-    records = claude_code(Session([*agent_run(20, lines=100)[1:], assistant("Done.")], model=MODEL))
+    records = claude_code(Session([*agent_run(40, lines=100)[1:], assistant("Done.")], model=MODEL))
     log = saved_lines(tmp_path / "s.jsonl", records)
     replies = [record["message"] for record in records if record["type"] == "assistant"]
     direct = Claude()
