@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 
-from gateway.audit.explanation import failure
+from gateway.audit.failures import failure
 from gateway.audit.queries import MODES, Criteria, LogTable, Row
 
 MOST_GROUPS = 20

@@ -6,7 +6,7 @@ import pytest
 
 from gateway import errors
 from gateway.audit import record
-from gateway.audit.explanation import failure
+from gateway.audit.failures import failure
 from gateway.conversation import Conversation, Excerpt, Message, Note, Plan, Summary
 from gateway.models.model import Usage
 from harness.records import facts, lines_of, refused, run, run_json, saved, write_log
