@@ -98,7 +98,7 @@ class ItemReader:
 
     def read(self, sources: Sequence[bytes]) -> tuple[list[Item], bool]:
         """The messages, and whether any item is only a reference to one that the provider holds."""
-        items = tuple(self._items.fill(sources, lambda gaps: [_item(sources[i], f"input[{i}]") for i in gaps]))
+        items = tuple(self._items.fill(sources, lambda gaps: (_item(sources[i], f"input[{i}]") for i in gaps)))
         kinds = "".join([item.kind for item in items])
         spans = [found.span() for found in _ROUND.finditer(kinds)]
         rounds = self._gather(items, spans)
