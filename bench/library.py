@@ -22,7 +22,7 @@ import winnow
 from bench.peers import row, table
 from bench.suites import add_suites_option, read_suite
 from bench.traffic import unseen
-from bench.yardstick.messages import calls_of, tokens
+from bench.yardstick.messages import has_json_arguments, tokens
 from winnow.langchain import WinnowMiddleware
 
 MODEL = "gpt-5"
@@ -79,10 +79,6 @@ CALLERS = {"floor": floor, "winnow.prune": of_messages, "LiteLLM callback": of_l
 
 
 def conversations(suites):
-    def has_json_arguments(session):
-        calls = [call for message in session["messages"] for call in calls_of(message)]
-        return all(call["function"]["arguments"].startswith("{") for call in calls)
-
     locomo = read_suite(suites, "locomo", 1, "report")[0]["messages"]
     yield "short chat", locomo[:8]
     yield "chat", locomo

@@ -21,7 +21,7 @@ from bench.peers import row, table
 from bench.suites import read_suite
 from bench.traffic import encoded, traffic, turns, unseen
 from bench.yardstick import DIRECT
-from bench.yardstick.messages import calls_of, tokens
+from bench.yardstick.messages import calls_of, has_json_arguments, tokens
 from harness.formats import as_api
 from harness.servers import winnow
 
@@ -118,12 +118,6 @@ async def agent(client, options, floor, gateway):
     name = f"agent session, {size(session) / 1000:.0f}k tokens, Messages"
     for case, least, ours in zip(("next turn", "unseen"), await added(floor), await added(gateway), strict=True):
         row(f"{name}, {case}", least, against(ours, least))
-
-
-def has_json_arguments(session):
-    """The Messages API has no form for a call whose input is free text."""
-    calls = [call for message in session["messages"] for call in calls_of(message)]
-    return all(call["function"]["arguments"].startswith("{") for call in calls)
 
 
 async def asked_again(client, options, floor, gateway):

@@ -38,6 +38,12 @@ def calls_of(message):
     return message.get("tool_calls") or []
 
 
+def has_json_arguments(session):
+    """The Messages API has no form for a call whose input is free text."""
+    calls = [call for message in session["messages"] for call in calls_of(message)]
+    return all(call["function"]["arguments"].startswith("{") for call in calls)
+
+
 def parts_of(message):
     """Its texts, then the arguments of its calls."""
     content = message.get("content") or ""
