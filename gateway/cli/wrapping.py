@@ -2,19 +2,16 @@
 
 import os
 import shutil
-import signal
-import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, redirect_stdout, suppress
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
-from types import FrameType
 from typing import Any, NoReturn
 
 import yaml
 from pydantic import ValidationError
 
-from gateway.cli import clients
+from gateway.cli import clients, foreground
 from gateway.cli.background import HOST, Gateway, starting_gateway
 from gateway.cli.report import report
 from gateway.config.files import SHIPPED
@@ -54,9 +51,10 @@ def wrap(command: list[str], config_path: Path | None, shadow: bool) -> NoReturn
                 gateway.wait_until_ready()
             for warning in launch.warnings:
                 _say(warning)
-            status = _run([program, *launch.arguments], {**os.environ, **_past_proxies(), **launch.variables})
+            environment = {**os.environ, **_past_proxies(), **launch.variables}
+            status = foreground.run([program, *launch.arguments], environment)
         _report(list(gateways.values()))
-    _exit_as(status)
+    foreground.exit_as(status)
 
 
 def _routes(config: Config, upstream: str, keeps_routes: bool) -> dict[str, Route]:
@@ -124,45 +122,6 @@ def _past_proxies() -> dict[str, str]:
     return dict.fromkeys(("no_proxy", "NO_PROXY"), f"{exempt},{HOST}" if exempt else HOST)
 
 
-def _run(command: list[str], environment: dict[str, str]) -> int:
-    """The client's exit status, which is negative if a signal ended it."""
-    try:
-        client = subprocess.Popen(command, env=environment, close_fds=False)
-    except OSError as error:
-        raise ConfigError(f"{command[0]} cannot be run: {error.strerror}") from None
-    if sys.platform == "win32":
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        return client.wait()
-    from_keys = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
-
-    def pass_on(number: int, _: FrameType | None) -> None:
-        # The terminal sends the signals of its keys to the client as well, and a second Ctrl+C makes an agent quit.
-        has_it_already = number in from_keys and _in_foreground()
-        # Once the client has ended they are dropped, so that one Ctrl+C too many does not lose the report.
-        if client.returncode is None and not has_it_already:
-            with suppress(ProcessLookupError):
-                os.kill(client.pid, number)
-
-    for number in (*from_keys, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, pass_on)
-    while True:
-        _, status = os.waitpid(client.pid, os.WUNTRACED)
-        if not os.WIFSTOPPED(status):
-            client.returncode = os.waitstatus_to_exitcode(status)
-            return client.returncode
-        # The shell watches this process, so it stops while the client is suspended.
-        signal.raise_signal(signal.SIGSTOP)
-        os.kill(client.pid, signal.SIGCONT)
-
-
-def _in_foreground() -> bool:
-    try:
-        with Path(os.ctermid()).open("rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
-
-
 def _report(gateways: list[Gateway]) -> None:
     for gateway in gateways:
         lines = gateway.log.read_text(errors="replace").splitlines()
@@ -175,15 +134,6 @@ def _report(gateways: list[Gateway]) -> None:
     print("\nWinnow, this session:", file=sys.stderr)
     with redirect_stdout(sys.stderr):
         report(logs)
-
-
-def _exit_as(status: int) -> NoReturn:
-    """A shell treats a command that a signal ended differently from one that failed: it leaves a loop, for one."""
-    if status < 0:
-        if -status != signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        signal.raise_signal(-status)
-    sys.exit(status)
 
 
 def _say(message: str) -> None:

@@ -23,9 +23,15 @@ print(json.load(urllib.request.urlopen(request))["choices"][0]["message"]["conte
 print(os.environ.get("OPENBLAS_NUM_THREADS"))
 sys.exit(7)
 """
+# It waits for SIGINT in a thread. A handler would not run for one that came just before the read of a line.
 WAITING = """
-import os, signal, sys
-signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted\\n"))
+import os, signal, sys, threading
+def report():
+    while signal.sigwait([signal.SIGINT]):
+        os.write(1, b"interrupted\\n")
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+threading.Thread(target=report, daemon=True).start()
 print(os.environ["ANTHROPIC_BASE_URL"].rpartition(":")[2], flush=True)
 for line in sys.stdin:
     if line == "suspend\\n":
@@ -135,6 +141,28 @@ def test_signals_sent_to_wrap_are_passed_on_and_it_ends_as_the_client_did(enviro
         process.terminate()
         assert process.wait(60) == -signal.SIGTERM
     assert not is_listening(port)
+
+
+def run_script(environment, script, launcher=()):
+    command = [*launcher, *winnow("wrap", "--", "/bin/sh", "-c", script)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+
+
+def test_a_signal_that_comes_as_the_client_starts_is_passed_on(environment):
+    result = run_script(environment, "kill -TERM $PPID; exec sleep 100")
+    assert result.returncode == -signal.SIGTERM
+    assert "no request came" in result.stderr
+
+
+def test_under_nohup_the_client_outlasts_a_hangup(environment):
+    result = run_script(environment, "kill -HUP $PPID $$; echo still here", ["nohup"])
+    assert (result.returncode, result.stdout) == (0, "still here\n")
+
+
+def test_the_clients_end_is_seen_though_the_launcher_blocked_its_signal(environment):
+    blocking = "import os, signal, sys; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])"
+    launcher = [sys.executable, "-c", f"{blocking}; os.execv(sys.argv[1], sys.argv[1:])"]
+    assert run_script(environment, "exit 7", launcher).returncode == 7
 
 
 def test_the_gateway_does_not_outlive_a_wrap_that_is_killed(environment, tmp_path):
