@@ -46,7 +46,7 @@ def _start_up(config: Config) -> None:
 
 def _own_target(config: Config, pattern: str) -> Target:
     route = config.routes[pattern]
-    return Target.model_construct(**dict(route), name=pattern, model=route.upstream_model or pattern)
+    return route.for_model(pattern, route.upstream_model or pattern)
 
 
 def _describe(target: Target, policy: Policy) -> str:

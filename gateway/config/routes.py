@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
 from gateway.config.files import AnyCase, Seconds, Section, Tokens
+from gateway.errors import ConfigError
 
 DEMO = "demo"
 # No model costs less for a million input tokens, and none costs more for one.
@@ -84,6 +85,8 @@ class Route(Section):
     cache_ttl: Seconds | None = None
     timeout: Seconds = 600.0
     shadow: bool = False
+    _key: str = PrivateAttr("")
+    """What `api_key_env` held when the route was loaded. A reload therefore never pairs a key with another's host."""
 
     @model_validator(mode="after")
     def _is_complete(self) -> "Route":
@@ -97,6 +100,24 @@ class Route(Section):
     def holds_key(self) -> bool:
         """Whoever reaches the gateway can spend on this route without a key of their own."""
         return bool(self.api_key_env) or (self.provider or "").startswith(_AMBIENT)
+
+    def held_key(self) -> str | None:
+        if not self.api_key_env:
+            return None
+        key = self._key
+        if not (key and key.isascii() and key.isprintable()):
+            raise ConfigError(f"This model's route needs the variable {self.api_key_env} to hold a key, on one line.")
+        return key
+
+    def with_key_from(self, environment: Mapping[str, str]) -> "Route":
+        route = self.model_copy()
+        route._key = environment.get(self.api_key_env, "").strip() if self.api_key_env else ""
+        return route
+
+    def for_model(self, name: str, model: str) -> "Target":
+        target = Target.model_construct(**dict(self), name=name, model=model)
+        target._key = self._key
+        return target
 
     def over(self, defaults: "Route") -> "Route":
         """This route with its gaps filled. One that names its own host inherits no host, and no key meant for one."""
@@ -130,7 +151,7 @@ def resolve(routes: Mapping[str, Route], name: str) -> Target | None:
         if found and not (route.exclude and matcher(route.exclude).fullmatch(name)):
             matched = found[1] if found.groups() else name
             model = route.upstream_model.replace("*", matched) if route.upstream_model else name
-            return Target.model_construct(**dict(route), name=name, model=model)
+            return route.for_model(name, model)
     return None
 
 

@@ -143,8 +143,8 @@ class Config:
     """The policies that the file refers to. Their components are loaded at start."""
     store: StoreSettings
     audit: AuditSettings
-    client_keys: Keys = field(default_factory=client_keys)
-    admin_key: Keys = field(default_factory=admin_key)
+    client_keys: Keys
+    admin_key: Keys
 
     @property
     def holds_keys(self) -> bool:
@@ -193,8 +193,8 @@ def _default_path() -> Path:
     return local if local.is_file() else SHIPPED / local
 
 
-def load_config(path: Path | None = None) -> Config:
-    """From `path`, else $WINNOW_CONFIG, else ./config.yaml, else the shipped file."""
+def load_config(path: Path | None = None, environment: Mapping[str, str] = os.environ) -> Config:
+    """From `path`, else $WINNOW_CONFIG, else ./config.yaml, else the shipped file. Its keys are `environment`'s."""
     path = path or _default_path()
     file = read(path, _File)
     policies = {name: load_policy(name, path.parent) for name in built_in()}
@@ -210,7 +210,7 @@ def load_config(path: Path | None = None) -> Config:
 
     routes = {}
     for name, own in file.models.items():
-        route = own.over(file.defaults)
+        route = own.over(file.defaults).with_key_from(environment)
         if not (route.base_url or route.provider):
             raise ConfigError(f"{path}: models.{name}: say where it goes, with `base_url` or `provider`")
         key = f"models.{name}.policy" if "policy" in own.model_fields_set else "defaults.policy"
@@ -218,4 +218,6 @@ def load_config(path: Path | None = None) -> Config:
     defaults = file.defaults.model_copy(update={"policy": admit(file.defaults.policy, "defaults.policy")})
     listed = [admit(reference, "policies") for reference in file.policies]
     in_use = frozenset([*listed, *(route.policy for route in routes.values())])
-    return Config(path, defaults, routes, policies, in_use, file.store, file.audit)
+    clients = client_keys(environment)
+    admin = admin_key(environment)
+    return Config(path, defaults, routes, policies, in_use, file.store, file.audit, clients, admin)

@@ -5,10 +5,10 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from gateway.config.settings import ADMIN_VARIABLE, CLIENTS_VARIABLE, Config, admin_key, client_keys, load_config
+from gateway.config.settings import ADMIN_VARIABLE, CLIENTS_VARIABLE, Config, load_config
 from gateway.errors import ConfigError, described
 
 _STDERR = 2
@@ -22,7 +22,7 @@ class Settings:
     """What the keys file makes of the environment. None removes a variable that it once had."""
 
     def export(self) -> None:
-        """Upstream keys are read from the environment, by Winnow and by litellm alike."""
+        """litellm reads a cloud's credentials from the environment."""
         for name, value in self.variables.items():
             if value is None:
                 os.environ.pop(name, None)
@@ -63,7 +63,7 @@ class SettingsFiles:
         old = self.current.config
         variables = self._read_keys()
         environment = {**self._inherited, **variables}
-        config = replace(load_config(old.path), client_keys=client_keys(environment), admin_key=admin_key(environment))
+        config = load_config(old.path, environment)
         # A file that is caught half written must not open the gateway to everyone.
         if old.client_keys and not config.client_keys:
             raise ConfigError(f"{self._keys_path} no longer sets {CLIENTS_VARIABLE}. To do without keys, restart.")

@@ -18,7 +18,7 @@ from gateway.proxy.reloading import SettingsFiles
 from harness.calls import CLIENT, HELLO, ask, code, saved
 from harness.conversations import chat
 from harness.servers import eventually, running_gateway, winnow
-from harness.upstreams import chat_upstream, chunk, event, streaming
+from harness.upstreams import chat_upstream, chunk, event, failing, streaming
 
 OLD = "old-0123456789abcdef"
 NEW = "new-0123456789abcdef"
@@ -91,6 +91,19 @@ def test_every_worker_takes_new_routes_policies_and_keys_while_a_stream_goes_on(
         assert stream.read().endswith(rest)
     assert [call.headers["authorization"] for call in world.second.requests[-CALLS:]] == ["Bearer second-key"] * CALLS
     assert gateway.audit_of(stream)["status"] == 200
+
+
+def test_a_request_that_is_open_keeps_its_key_so_the_old_host_never_sees_the_new_one(world):
+    async def overflow_after_a_reload(request):
+        await asyncio.to_thread(reload, world.gateway, config_for(world.second), keys(OLD, "second-key"))
+        return await failing(400, "Too long.", "context_length_exceeded")(request)
+
+    world.first.reset()
+    world.first.script(overflow_after_a_reload)
+    assert ask(world.gateway, chat(100), headers={**signed(OLD), "x-winnow-policy": "auto"}).is_success
+    assert [call.headers["authorization"] for call in world.first.requests] == ["Bearer first-key"] * 2
+    assert ask(world.gateway, headers=signed(OLD)).is_success
+    assert world.second.last.headers["authorization"] == "Bearer second-key"
 
 
 @pytest.mark.parametrize(

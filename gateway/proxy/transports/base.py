@@ -1,14 +1,11 @@
 """A call to an upstream, the key that it is made with, and its reply."""
 
-import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from gateway.apis import wire_at
 from gateway.apis.base import Wire
-from gateway.config.routes import Route
-from gateway.errors import ConfigError
 
 Headers = Sequence[tuple[bytes, bytes]]
 
@@ -76,15 +73,6 @@ class WholeReply:
 
     def close(self) -> None:
         pass
-
-
-def held_key(route: Route) -> str | None:
-    if not route.api_key_env:
-        return None
-    key = os.environ.get(route.api_key_env, "").strip()
-    if not (key and key.isascii() and key.isprintable()):
-        raise ConfigError(f"This model's route needs the variable {route.api_key_env} to hold a key, on one line.")
-    return key
 
 
 def callers_key(headers: Mapping[str, str]) -> str | None:

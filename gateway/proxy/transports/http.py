@@ -16,7 +16,7 @@ from gateway.apis import MESSAGES
 from gateway.apis.fields import reply_data
 from gateway.config.routes import Route
 from gateway.errors import InvalidRequest, UpstreamError, UpstreamTimeout
-from gateway.proxy.transports.base import KEY_HEADERS, Headers, Outbound, Reply, WholeReply, held_key, without_key
+from gateway.proxy.transports.base import KEY_HEADERS, Headers, Outbound, Reply, WholeReply, without_key
 
 CONNECT_TIMEOUT = 10.0
 
@@ -142,7 +142,7 @@ class HttpUpstream:
         )
 
     async def send(self, route: Route, base_url: str, call: Outbound) -> Reply:
-        key = held_key(route)
+        key = route.held_key()
         url = URL(f"{base_url}{call.path}", encoded=True)
         with _translated(url.authority):
             response = await self._session.request(

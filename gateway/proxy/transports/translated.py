@@ -32,7 +32,6 @@ from gateway.proxy.transports.base import (
     Reply,
     WholeReply,
     callers_key,
-    held_key,
     without_key,
 )
 from gateway.proxy.transports.http import causes, unreachable
@@ -143,7 +142,7 @@ def _api_base(target: Target) -> str | None:
 
 
 def _api_key(target: Target, call: Outbound) -> str | None:
-    key = held_key(target) if target.holds_key else callers_key(call.headers)
+    key = target.held_key() if target.holds_key else callers_key(call.headers)
     is_missing = not (key or target.holds_key or target.base_url)
     if is_missing or (key or "").lower().startswith(_REFERENCES):
         raise MissingKey(f"Send your {target.provider} key as the API key, or give the route an `api_key_env`.")
